@@ -1,0 +1,31 @@
+"""Find where a NaN in PyTorch training was born and why, prove it, and repair it."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from whynan.errors import InputError, NumericalError, WhynanError
+
+if TYPE_CHECKING:
+    from whynan.emulation import emulate
+    from whynan.findings import Finding, Report
+
+__all__ = ["Finding", "InputError", "NumericalError", "Report", "WhynanError", "emulate"]
+
+# Resolved on first use, so that `import whynan` does not import torch.
+_HOMES = {
+    "Finding": "whynan.findings",
+    "Report": "whynan.findings",
+    "emulate": "whynan.emulation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'whynan' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

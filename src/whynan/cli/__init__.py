@@ -1,0 +1,26 @@
+"""The `whynan` command. Each command's file imports what it needs only when it runs."""
+
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from whynan.errors import InputError
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False, no_args_is_help=True)
+
+
+@app.callback()
+def _whynan() -> None:
+    """Find where a NaN in PyTorch training was born and why, prove it, and repair it."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="whynan")
+    except InputError as error:
+        from whynan.render.words import printable
+
+        sys.stderr.write(f"whynan: {printable(' '.join(str(error).splitlines()))}\n")
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""Renderings of a `Report`. They add no facts of their own."""

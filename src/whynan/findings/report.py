@@ -78,3 +78,8 @@ class Report:
         from whynan.render.terminal import plain_text
 
         return plain_text(self)
+
+    def _repr_html_(self) -> str:
+        from whynan.render.html import notebook_frame
+
+        return notebook_frame(self)

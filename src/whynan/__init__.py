@@ -10,14 +10,17 @@ from whynan.errors import InputError, NumericalError, WhynanError
 if TYPE_CHECKING:
     from whynan.emulation import emulate
     from whynan.findings import Finding, Report
+    from whynan.repair import Plan, fix
 
-__all__ = ["Finding", "InputError", "NumericalError", "Report", "WhynanError", "emulate"]
+__all__ = ["Finding", "InputError", "NumericalError", "Plan", "Report", "WhynanError", "emulate", "fix"]
 
 # Resolved on first use, so that `import whynan` does not import torch.
 _HOMES = {
     "Finding": "whynan.findings",
     "Report": "whynan.findings",
     "emulate": "whynan.emulation",
+    "Plan": "whynan.repair",
+    "fix": "whynan.repair",
 }
 
 

@@ -1,0 +1,161 @@
+"""Finding a verified plan, for a model with batches or for one failing step."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from whynan.errors import InputError
+from whynan.findings import Finding, Fix, Report
+from whynan.numerics import HALF, dtype_name
+from whynan.repair import layout
+from whynan.repair.bench import Bench, Progress
+from whynan.repair.binding import bind, require_unpatched
+from whynan.repair.describing import overflow_finding, thin_headroom
+from whynan.repair.nested import floats_in
+from whynan.repair.outline import outline
+from whynan.repair.plan import Plan
+from whynan.repair.ranges import headroom, layer_ranges
+from whynan.repair.search import Attempt, Search
+from whynan.repair.solver import Goal, Solution
+from whynan.repair.subjects import STEP, Batches, FailingStep, Step, in_words, laboratory
+
+_GROWING = Goal(headroom=64.0, margin=8.0)
+_TIMED_PAIRS, _TIMED_SECONDS = 25, 1.0
+_NOISY_GRADIENTS = 0.25
+
+
+def fix(
+    model: nn.Module,
+    batches: Iterable[Any],
+    dtype: torch.dtype = torch.float16,
+    *,
+    mode: Literal["autocast", "half"] | None = None,
+    progress: Progress | None = None,
+) -> Plan:
+    """Find a plan under which `model` gives its float32 results in `dtype`. The model is left as it was.
+
+    A batch is a mapping (keyword arguments), a tuple (positional) or a tensor. Of the first 16, a third are kept from
+    the solver to verify on. If the model returns a loss, gradients are verified too. The plan works both under
+    autocast and in a model cast to `dtype`, unless `mode` names one. `progress` is called with each stage's name.
+
+    Raises a `WhynanError` with the reason if no plan passes.
+    """
+    bench = Bench(Batches(model, batches, mode), require_half(dtype), progress)
+    require_unpatched(model.modules())
+    with laboratory():
+        return verified_plan(Search(bench, Goal()))
+
+
+def plan_for_step(model: nn.Module, step: Step, dtype: torch.dtype) -> Plan:
+    """Find a plan for one failing step, with room for its activations to grow. Raises `NoPlanError` if there is none.
+
+    `step(precision)` reruns the forward pass on stand-in parameters and returns the loss; None means as trained.
+    """
+    bench = Bench(FailingStep(model, step, require_half(dtype)), dtype)
+    require_unpatched(model.modules())
+    with laboratory():
+        return verified_plan(Search(bench, _GROWING))
+
+
+def require_half(dtype: torch.dtype) -> torch.dtype:
+    if dtype not in HALF:
+        raise InputError(f"a plan can be made for float16 or bfloat16, not for {dtype_name(dtype)}")
+    return dtype
+
+
+def verified_plan(search: Search) -> Plan:
+    attempt = search.run()
+    report = Report(ranges=layer_ranges(search.graph, attempt.solution if attempt.adjustments else None))
+    plan = Plan(dtype_name(search.bench.dtype), attempt.adjustments, outline(search.bench.model), report)
+    report.measurements = _measurements(search, attempt)
+    report.findings = [_outcome(search, plan), *_caveats(search, attempt)]
+    return plan
+
+
+def _outcome(search: Search, plan: Plan) -> Finding:
+    size, unseen, dtype = search.bench.subject.size, len(search.unseen), dtype_name(search.bench.dtype)
+    compared = "Outputs and gradients" if search.bench.reference(0).gradients else "Outputs (there is no loss)"
+    if search.modes == [STEP]:
+        data = "on the failing batch, the only one available"
+    elif size == 1:
+        data = "on the only batch, which the solver also saw"
+    else:
+        data = f"on {size} batches, {unseen or 'none'} of them unseen by the solver"
+    modes = "" if search.modes == [STEP] else " " + " and ".join(map(in_words, search.modes)) + ","
+    checked = f"{compared} match float32{modes} {data}."
+    if not plan:
+        return Finding("note", "unknown", f"The model needs no repair for {dtype}, so the plan is empty. {checked}")
+    if overflows := search.graph.overflows():
+        finding = overflow_finding("note", overflows, search.bench.dtype)
+    else:
+        finding = Finding("note", "unknown", f"The model departs from float32 in {dtype}.", dtype=dtype)
+    finding.summary += f" With the plan: {checked[0].lower()}{checked[1:]}"
+    finding.fixes = [Fix(plan.describe(), verified=True)]
+    return finding
+
+
+def _caveats(search: Search, attempt: Attempt) -> Iterator[Finding]:
+    for mode, reason in search.skipped.items():
+        yield Finding("warning", "unknown", f"Nothing is verified {in_words(mode)}: the model raises {reason}")
+    if not attempt.adjustments and (thin := thin_headroom(search.graph)):
+        yield thin
+    worst = max(verdict.gap.gradient or 0.0 for verdict in attempt.verdicts)
+    if worst > _NOISY_GRADIENTS:
+        summary = (
+            f"The gradients are {worst:.0%} away from float32. That is no worse than in bfloat16: rounding alone "
+            "moves them this much. Use the plan for inference, and train this model in float32."
+        )
+        yield Finding("warning", "unknown", summary, phase="backward")
+
+
+def _measurements(search: Search, attempt: Attempt) -> dict[str, Any]:
+    verdicts = [verdict for verdict in attempt.verdicts if verdict.batch in search.unseen] or attempt.verdicts
+    entries = attempt.adjustments
+
+    def worst(measure: str) -> float | None:
+        errors = (getattr(verdict.gap, measure) for verdict in verdicts)
+        return max((error for error in errors if error is not None), default=None)
+
+    return {
+        "kl": worst("kl"),
+        "relative_error": worst("output"),
+        "gradient_error": worst("gradient"),
+        "loss_scale": min((verdict.scale for verdict in attempt.verdicts if verdict.scale), default=None),
+        "error_in_float32": attempt.drift if entries else None,
+        "headroom_before": headroom(search.graph, Solution()) if entries else None,
+        "headroom": headroom(search.graph, attempt.solution),
+        "scaled_modules": sum(entry.scales for entry in entries),
+        "float32_modules": sum(entry.in_island for entry in entries),
+        "float32_weight_share": layout.float32_share(search.bench.model, entries),
+        "added_time_share": _added_time(search, attempt) if entries else 0.0,
+        "batches": search.bench.subject.size,
+        "unseen_batches": len(search.unseen),
+    }
+
+
+def _added_time(search: Search, attempt: Attempt) -> float | None:
+    """The fastest forward pass with the plan over the fastest without. None if the bare model cannot run."""
+    bench, fastest = search.bench, [math.inf, math.inf]
+    bench.say("timing")
+    deadline = time.perf_counter() + _TIMED_SECONDS
+    with bench.subject.running(0, search.modes[-1], bench.dtype) as forward, torch.no_grad():
+        for pair in range(_TIMED_PAIRS):
+            for side in (pair % 2, 1 - pair % 2):
+                with bind(bench.model, attempt.adjustments if side else ()):
+                    start = time.perf_counter()
+                    try:
+                        result = forward()
+                    except Exception:
+                        return None
+                    for _, output in floats_in(result):
+                        output.sum().item()
+                    fastest[side] = min(fastest[side], time.perf_counter() - start)
+            if pair and time.perf_counter() > deadline:
+                break
+    return fastest[1] / fastest[0] - 1

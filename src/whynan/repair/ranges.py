@@ -1,0 +1,33 @@
+"""Each module's range, for the report."""
+
+from __future__ import annotations
+
+import torch
+
+from whynan.findings import LayerRange
+from whynan.numerics import dtype_name
+from whynan.repair.graph import BOUNDARY, Graph
+from whynan.repair.solver import Solution
+
+TOP = "(model)"
+
+
+def layer_ranges(graph: Graph, solution: Solution | None = None) -> list[LayerRange]:
+    """The half-precision tensors that each module's own ops make, before and after `solution`."""
+    ranges: dict[str, LayerRange] = {}
+    for value in graph.values:
+        if value.size and value.demand and value.op not in (BOUNDARY, "weight"):
+            island = solution is not None and value.module in solution.islands
+            dtype = dtype_name(torch.float32 if island else graph.target)
+            layer = ranges.setdefault(value.module, LayerRange(value.module or TOP, dtype, 0.0, value.size.smallest))
+            layer.peak = max(layer.peak, value.demand)
+            layer.smallest = min(layer.smallest or 0.0, value.size.smallest)
+            if solution is not None:
+                layer.repaired_peak = max(layer.repaired_peak or 0.0, value.demand * solution.factor(value))
+    return list(ranges.values())
+
+
+def headroom(graph: Graph, solution: Solution) -> float | None:
+    """How many times the largest half-precision value could grow before it overflows."""
+    peaks = [value.demand * solution.factor(value) for value in graph.values if value.module not in solution.islands]
+    return torch.finfo(graph.target).max / max(peaks) if any(peaks) else None

@@ -1,0 +1,194 @@
+"""Solving, verifying, and solving again with what the failure showed, until a plan passes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from whynan.numerics import dtype_name
+from whynan.repair import layout
+from whynan.repair.bench import Bench, NoPlanError, Verdict
+from whynan.repair.binding import bind
+from whynan.repair.comparing import output_gap
+from whynan.repair.departure import find_departure
+from whynan.repair.graph import Graph, is_within
+from whynan.repair.magnitudes import extremes
+from whynan.repair.patch import Adjustment
+from whynan.repair.solver import Goal, Solution, solve
+from whynan.repair.subjects import AUTOCAST, HALF, in_words
+
+_ROUNDS = 10
+_PRUNINGS = 16
+_EXACT = 1e-3
+
+
+@dataclass
+class Attempt:
+    """One candidate and how it fared. Checking stops at the first `failure`; `drift` is its error in float32."""
+
+    solution: Solution
+    adjustments: list[Adjustment]
+    verdicts: list[Verdict] = field(default_factory=list)
+    drift: float = 0.0
+
+    @property
+    def failure(self) -> Verdict | None:
+        return next((verdict for verdict in self.verdicts if verdict.problem), None)
+
+
+class Search:
+    """The solver sees the batches in `seen`; the rest only verify. `skipped` maps a mode to why it cannot run."""
+
+    def __init__(self, bench: Bench, goal: Goal) -> None:
+        self.bench, self.goal = bench, goal
+        size, modes = bench.subject.size, bench.subject.modes
+        self.seen = list(range(max(size * 2 // 3, 1)))
+        self.graph: Graph = bench.record(self.seen, modes)
+        self.skipped = {mode: reason for mode in modes if (reason := bench.runs_at_all(mode))}
+        if len(self.skipped) == len(modes):
+            self.skipped = {}
+        self.modes = [mode for mode in modes if mode not in self.skipped]
+        self.graph.values = [value for value in self.graph.values if value.mode in self.modes]
+        self._swapped = False
+
+    @property
+    def unseen(self) -> list[int]:
+        return [batch for batch in range(self.bench.subject.size) if batch not in self.seen]
+
+    def run(self) -> Attempt:
+        """The first candidate that passes, which is empty if the model needs nothing. Raises `NoPlanError`."""
+        self._require_storable()
+        bare = None if self.graph.overflows() else self._attempt(Solution())
+        if bare and not bare.failure:
+            return bare
+        attempt = bare or self._attempt(self._solve())
+        for _ in range(_ROUNDS):
+            if not attempt.failure:
+                return self._pruned(attempt)
+            following = next((found for found in self._next(attempt) if found != attempt.solution), None)
+            if following is None:
+                break
+            attempt = self._attempt(following)
+        if not attempt.failure:
+            return attempt
+        bare = bare or self._attempt(Solution())
+        if not bare.failure:
+            return bare
+        raise NoPlanError(self._refusal(attempt, attempt.failure))
+
+    def _solve(self) -> Solution:
+        self.bench.say("solving")
+        return solve(self.graph, self.goal)
+
+    def _attempt(self, solution: Solution) -> Attempt:
+        attempt = Attempt(solution, layout.adjustments(self.graph, solution))
+        batches = (*self.seen, *self.unseen)
+        for batch in batches:
+            self.bench.reference(batch)
+            for mode in self.modes:
+                verdict = self._check(attempt.adjustments, batch, mode)
+                attempt.verdicts.append(verdict)
+                if verdict.problem:
+                    return attempt
+        if attempt.adjustments:
+            with bind(self.bench.model, attempt.adjustments):
+                exact = self.bench.run(batches[-1], self.modes[0], torch.float32)
+            gap = output_gap(exact.outputs, self.bench.reference(batches[-1]).outputs)
+            attempt.drift = gap.output
+            if gap.output > _EXACT:
+                problem = f"the plan itself changes the float32 output by {gap.output:.1%}"
+                attempt.verdicts.append(Verdict(batches[-1], self.modes[0], gap, problem))
+        return attempt
+
+    def _check(self, adjustments: list[Adjustment], batch: int, mode: str) -> Verdict:
+        return self.bench.check(batch, mode, under=lambda: bind(self.bench.model, adjustments))
+
+    def _next(self, attempt: Attempt) -> Iterator[Solution]:
+        """Ever stronger answers to a failure: more data, stricter bounds, then islands where the run departs."""
+        failure = attempt.failure
+        assert failure
+        if failure.batch not in self.seen:
+            spare = [] if self._swapped or len(self.unseen) > 1 else self.seen[:1]
+            self.seen = [batch for batch in (*self.seen, failure.batch) if batch not in spare]
+            self.graph, self._swapped = self.bench.record(self.seen, self.modes), True
+        yield self._solve()
+        if not self.goal.strict:
+            self.goal = replace(self.goal, strict=True)
+            yield self._solve()
+        if not self.goal.lift:
+            self.goal = replace(self.goal, lift=True)
+            yield self._solve()
+        with bind(self.bench.model, attempt.adjustments):
+            departure = find_departure(self.bench, failure)
+        for islands in self._islands_around(departure.module if departure else ""):
+            if not islands <= attempt.solution.islands:
+                self.goal = replace(self.goal, islands=self.goal.islands | islands)
+                yield self._solve()
+
+    def _islands_around(self, name: str) -> Iterator[frozenset[str]]:
+        """The module's own ops, then all that it calls, then its caller likewise. Never the whole model."""
+        while True:
+            yield frozenset(alike := self._alike(name))
+            if not name:
+                return
+            yield frozenset(other for other in self.graph.callers if any(is_within(other, root) for root in alike))
+            name = min((caller for caller in self.graph.callers[name] if len(caller) < len(name)), default="")
+
+    def _alike(self, name: str) -> list[str]:
+        """The same module in every repeated block, which saves a round per layer. Pruning drops the needless ones."""
+        kind = type(self.bench.model.get_submodule(name))
+        others = (other for other in self.graph.callers if _pattern(other) == _pattern(name))
+        return [other for other in others if type(self.bench.model.get_submodule(other)) is kind]
+
+    def _pruned(self, attempt: Attempt) -> Attempt:
+        """Drop the added islands that verification does not miss, halving the groups that it does."""
+        groups = [_roots(self.goal.islands)]
+        for _ in range(_PRUNINGS if len(groups[0]) > 1 else 0):
+            if not groups:
+                break
+            group = groups.pop()
+            kept = frozenset(name for name in self.goal.islands if not any(is_within(name, root) for root in group))
+            goal = replace(self.goal, islands=kept)
+            leaner = self._attempt(solve(self.graph, goal)) if kept else None
+            if leaner and not leaner.failure:
+                attempt, self.goal = leaner, goal
+            elif len(group) > 1:
+                groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+        return attempt
+
+    def _require_storable(self) -> None:
+        if HALF not in self.modes:
+            return
+        for name, weight in self.bench.model.named_parameters():
+            peak = max(map(abs, extremes(weight))) if weight.is_floating_point() and weight.numel() else 0.0
+            if peak > torch.finfo(self.bench.dtype).max:
+                raise NoPlanError(
+                    f"{name} holds {peak:,.0f}, which {dtype_name(self.bench.dtype)} cannot store, and a plan changes "
+                    f"no stored weight. {_try_only(AUTOCAST)}"
+                )
+
+    def _refusal(self, attempt: Attempt, failure: Verdict) -> str:
+        with bind(self.bench.model, attempt.adjustments):
+            departure = find_departure(self.bench, failure)
+        where = "outside the model" if departure is None else f"in {departure.module or 'the top module'}"
+        reason = f"no plan passed verification: {in_words(failure.mode)}, {failure.problem}. The fault starts {where}."
+        others = [mode for mode in self.modes if mode != failure.mode]
+        if others and not self._check(attempt.adjustments, failure.batch, others[0]).problem:
+            return f"{reason} {_try_only(others[0])}"
+        return reason
+
+
+def _try_only(mode: str) -> str:
+    return f"For a plan that only has to work {in_words(mode)}, pass --mode {mode} (mode={mode!r} in Python)."
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "#", name)
+
+
+def _roots(names: Iterable[str]) -> list[str]:
+    names = set(names)
+    return sorted(name for name in names if not any(other != name and is_within(name, other) for other in names))

@@ -10,16 +10,19 @@ from whynan.errors import InputError, NumericalError, WhynanError
 if TYPE_CHECKING:
     from whynan.emulation import emulate
     from whynan.findings import Finding, Report
-    from whynan.repair import Plan, fix
+    from whynan.forensics import check
+    from whynan.repair import Plan, audit, fix
 
-__all__ = ["Finding", "InputError", "NumericalError", "Plan", "Report", "WhynanError", "emulate", "fix"]
+__all__ = ["Finding", "InputError", "NumericalError", "Plan", "Report", "WhynanError", "audit", "check", "emulate", "fix"]
 
 # Resolved on first use, so that `import whynan` does not import torch.
 _HOMES = {
     "Finding": "whynan.findings",
     "Report": "whynan.findings",
+    "check": "whynan.forensics",
     "emulate": "whynan.emulation",
     "Plan": "whynan.repair",
+    "audit": "whynan.repair",
     "fix": "whynan.repair",
 }
 

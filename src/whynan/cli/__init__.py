@@ -6,9 +6,15 @@ import sys
 
 import typer
 
+from whynan.cli.audit import audit
+from whynan.cli.check import check
+from whynan.cli.fix import fix
 from whynan.errors import InputError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False, no_args_is_help=True)
+app.command()(audit)
+app.command()(fix)
+app.command()(check)
 
 
 @app.callback()

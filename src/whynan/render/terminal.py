@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from rich.console import Console
@@ -12,6 +12,8 @@ from rich.text import Text
 
 from whynan.findings import Finding, Report
 from whynan.render import words
+from whynan.render.ranges import range_table
+from whynan.render.sparkline import sparklines
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _STATUS_STYLES = {"failed": "bold red", "inconclusive": "bold yellow", "healthy": "bold green"}
@@ -19,17 +21,26 @@ _WIDEST = 120
 _INDENT = 9
 
 
-def print_report(report: Report, file: TextIO) -> None:
+def print_report(report: Report, file: TextIO, already_shown: Sequence[Finding] = ()) -> None:
     console = _console(file)
     for finding in report.findings:
+        if any(finding is shown for shown in already_shown):
+            console.print(_title(finding) + Text(" (see above)"))
+            continue
         _print_finding(console, finding)
+    for label, text in sparklines(report.history, console.encoding) if report.history else ():
+        _print_row(console, label, text)
+    for line in range_table(report.ranges):
+        console.print(Text(line))
     for label, text in _report_rows(report):
         _print_row(console, label, text)
     console.print(Text(f"whynan: {words.verdict(report)}", _STATUS_STYLES[report.status]))
 
 
-def print_finding(finding: Finding, file: TextIO) -> None:
-    _print_finding(_console(file), finding)
+def finding_text(finding: Finding) -> str:
+    buffer = io.StringIO()
+    _print_finding(_console(buffer), finding)
+    return buffer.getvalue().rstrip()
 
 
 def plain_text(report: Report) -> str:
@@ -43,9 +54,13 @@ def _console(file: TextIO) -> Console:
     return Console(file=file, width=None if terminal else _WIDEST, force_terminal=terminal, soft_wrap=True)
 
 
-def _print_finding(console: Console, finding: Finding) -> None:
+def _title(finding: Finding) -> Text:
     title = words.printable(words.headline(finding))
-    console.print(Text.assemble((f"{finding.severity}:", _STYLES.get(finding.severity, "")), (f" {title}", "bold")))
+    return Text.assemble((f"{finding.severity}:", _STYLES.get(finding.severity, "")), (f" {title}", "bold"))
+
+
+def _print_finding(console: Console, finding: Finding) -> None:
+    console.print(_title(finding))
     for label, text in _finding_rows(finding):
         _print_row(console, label, text)
     console.print()

@@ -1,0 +1,1 @@
+"""Settings from configuration files and scripts, and the rules about their numerics."""

@@ -1,0 +1,65 @@
+"""Which files a command line stands for."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from whynan.errors import InputError
+
+_TOOL_FOLDERS = {".git", ".hg", ".cache", ".ipynb_checkpoints", ".mypy_cache", "__pycache__", "node_modules"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A file to read. `root` is the folder that it was found under, or None if it was named itself."""
+
+    path: Path
+    root: Path | None = None
+
+
+def list_files(paths: Sequence[Path], unseen: list[str]) -> list[Entry]:
+    """Every file under `paths`, once. Folders that cannot be listed are added to `unseen`."""
+    entries: dict[str, Entry] = {}
+    for path in paths:
+        if os.path.isdir(path):
+            for entry in _walk(path, unseen):
+                entries.setdefault(_identity(entry.path), entry)
+        elif os.path.isfile(path):
+            entries[_identity(path)] = Entry(path)
+        elif os.path.exists(path):
+            raise InputError(f"cannot check {path}: it is a pipe or a device; save its contents to a file first")
+        else:
+            raise InputError(f"cannot check {path}: there is no such file or folder")
+    return list(entries.values())
+
+
+def natural_order(name: str) -> list[tuple[int, str]]:
+    """A sort key that puts checkpoint-900 before checkpoint-1000."""
+    return [(int(digits or -1), text) for digits, text in re.findall(r"([0-9]{1,30})|([^0-9]+)", name)]
+
+
+def _identity(path: Path) -> str:
+    # Two links to one blob are two files: each belongs to its own checkpoint.
+    return os.path.join(os.path.realpath(path.parent), path.name)
+
+
+def _walk(root: Path, unseen: list[str]) -> Iterator[Entry]:
+    def note(error: OSError) -> None:
+        unseen.append(f"{error.filename}: {error.strerror}")
+
+    visited: set[str] = set()
+    inside = os.path.realpath(root) + os.sep
+    for folder, folders, names in os.walk(root, onerror=note, followlinks=True):
+        real = os.path.realpath(folder)
+        alias = folder != str(root) and os.path.islink(folder) and (real + os.sep).startswith(inside)
+        if alias or real in visited or "pyvenv.cfg" in names:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(set(folders) - _TOOL_FOLDERS, key=natural_order)
+        for name in sorted(names, key=natural_order):
+            yield Entry(Path(folder, name), root)

@@ -1,0 +1,161 @@
+"""Metrics in CSV, with any common delimiter, decimal commas, and titles above the header."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from whynan.forensics.logs.metrics import assign, is_training_log
+from whynan.forensics.logs.series import ABSENT, Collector, Rows, Series, given
+from whynan.forensics.logs.table import point_rows, table_rows
+from whynan.forensics.refusals import Unreadable
+from whynan.forensics.text import TextFile
+
+_DELIMITERS = ",;\t| "
+_HEADER_REACH = 30
+_EMPTY = {"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "null", "none", "no log", "<na>", "\\n", "?"}
+_NAN = {"#num!", "#div/0!", "-nan(ind)", "1.#qnan", "-1.#ind", ".nan"}
+_NUMERIC = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"[-+]?[\d.]*\d,\d+([eE][-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
+_DECORATION = re.compile(r"""^tensor\(|, *(device|grad_fn|dtype)=.*|[\s'"=()\[\]\u2019]""")
+_NAME_COLUMNS = ("tag", "name", "metric", "key", "metric_name")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`places` maps a series' columns to cells. In a long table, cell `name` says which metric `value` holds."""
+
+    line: int
+    delimiter: str
+    header: list[str]
+    places: dict[str, int]
+    decimal_comma: bool
+    name: int | None = None
+
+
+def find_layout(file: TextFile) -> Layout | None:
+    lines = file.head.split("\n", 400)[:400]
+    for index, line in enumerate(lines[:_HEADER_REACH]):
+        if len(line) > 100_000 or not re.search("loss|norm|lr|rate|value|scale", line, re.IGNORECASE):
+            continue
+        for delimiter in _DELIMITERS:
+            header = [cell.strip(" #\t") for cell in next(_cells([line], delimiter), [])]
+            places, name = _places(header, file.path.name)
+            if not places or any(re.search(r"[:={]|^[\d.]+$", header[place]) for place in places.values()):
+                continue
+            if any(map(_NUMERIC.fullmatch, header[1:] if delimiter == " " else ())):
+                continue
+            body = [row for row in _cells(lines[index + 1 :], delimiter) if any(map(str.strip, row))]
+            cells = [[row[place].strip() for place in places.values() if place < len(row)] for row in body]
+            numeric = [row for row in cells if any(map(_NUMERIC.fullmatch, row))]
+            if numeric and len(numeric) >= len(body) / 2 - 2:
+                commas = [cell for row in numeric for cell in row if _DECIMAL_COMMA.fullmatch(cell)]
+                points = any(re.search(r"\.(\d{1,2}|\d{4,})$|^0\.", cell) for row in numeric for cell in row)
+                certain = any(not _THOUSANDS.fullmatch(cell) for cell in commas)
+                return Layout(index + 1, delimiter, header, places, certain or bool(commas and not points), name)
+    return None
+
+
+def read_csv(file: TextFile, layout: Layout) -> list[Series]:
+    collector = Collector()
+    for chunk in file.chunks():
+        first = max(chunk.line, layout.line + 1)
+        lines = chunk.text.split("\n")[first - chunk.line :]
+        last = lines.pop() if lines else ""
+        if lines:
+            quick = _quick_rows(lines, first, layout)
+            collector.add(_careful_rows(lines, first, layout) if quick is None else quick)
+        if last and len(next(_cells([last], layout.delimiter))) >= len(layout.header):
+            collector.add(_careful_rows([last], first + len(lines), layout, unfinished=True))
+    return collector.series(file.path)
+
+
+def _places(header: list[str], file_name: str) -> tuple[dict[str, int], int | None]:
+    places = {column: header.index(name) for column, name in assign(header).items()}
+    if is_training_log(places):
+        return places, None
+    lowered = [cell.lower() for cell in header]
+    if "value" in lowered and "step" in places:
+        value = lowered.index("value")
+        if name := next((name for name in _NAME_COLUMNS if name in lowered), None):
+            return {"step": places["step"], "value": value}, lowered.index(name)
+        # TensorBoard's download has the metric's name only in the file's.
+        for column in assign([file_name.partition(".csv")[0].rpartition("tag-")[2]]).keys() - {"step"}:
+            return {"step": places["step"], column: value}, None
+    return {}, None
+
+
+def _cells(lines: list[str], delimiter: str) -> Iterator[list[str]]:
+    """Exactly one row for each line."""
+    for line in lines:
+        if delimiter == " ":
+            yield line.split()
+        elif '"' not in line:
+            yield line.split(delimiter)
+        else:
+            try:
+                yield next(csv.reader([line.replace("\r", "")], delimiter=delimiter, skipinitialspace=True))
+            except csv.Error:
+                yield []
+
+
+def _quick_rows(lines: list[str], first: int, layout: Layout) -> Rows | None:
+    """The rows, if every cell that matters is a plain number."""
+    if layout.decimal_comma or layout.name is not None or not lines[0].strip():
+        return None
+    delimiter = layout.delimiter.strip(" ") or None
+    places = list(layout.places.values())
+    try:
+        table = np.loadtxt(lines, delimiter=delimiter, usecols=places, comments=None, quotechar='"', ndmin=2)
+    except ValueError:
+        return None
+    if len(table) != len(lines):
+        return None
+    return table_rows(np.arange(first, first + len(lines)), dict(zip(layout.places, table.T, strict=True)))
+
+
+def _careful_rows(lines: list[str], first: int, layout: Layout, unfinished: bool = False) -> Rows:
+    numbers, names, table = [], [], []
+    width = max(*layout.places.values(), layout.name or 0) + 1
+    for line, cells in enumerate(_cells(lines, layout.delimiter), first):
+        cells += [""] * (width - len(cells))
+        values = [_number(cells[place], layout.decimal_comma) for place in layout.places.values()]
+        if None in values:
+            row = dict(zip(layout.places, values, strict=True))
+            # Repeated headers, totals and notes have no step. Words in a row that has one cannot be passed over.
+            if row.get("step") in (None, ABSENT) or unfinished:
+                continue
+            if row.get("loss", 0) is None:
+                raise Unreadable(f"line {line} has {cells[layout.places['loss']][:40]!r} for the loss, not a number")
+        numbers.append(line)
+        names.append(cells[layout.name or 0])
+        table.append([ABSENT if value is None else value for value in values])
+    columns = dict(zip(layout.places, np.array(table).reshape(-1, len(layout.places)).T, strict=True))
+    if layout.name is not None:
+        meanings = {name: column for column, name in assign(dict.fromkeys(names)).items()}
+        points = zip(names, columns["step"], columns["value"], numbers, strict=True)
+        return point_rows((meanings[name], step, value, line) for name, step, value, line in points if name in meanings)
+    return table_rows(numbers, columns, ~given(columns["loss"]) if "loss" in columns else None)
+
+
+def _number(cell: str, decimal_comma: bool) -> float | None:
+    """ABSENT for an empty cell, and None for one that holds words."""
+    if not cell:
+        return ABSENT
+    if decimal_comma and ("," in cell or re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", cell)):
+        cell = cell.replace(".", "").replace(",", ".")
+    try:
+        return float(cell)
+    except ValueError:
+        word = cell.strip().lower()
+    if word in _EMPTY or word in _NAN:
+        return ABSENT if word in _EMPTY else float("nan")
+    try:
+        return float({"true": "1", "false": "0"}.get(word) or _DECORATION.sub("", word).replace(",", ""))
+    except ValueError:
+        return None

@@ -1,0 +1,139 @@
+"""Metrics as JSON objects: JSON Lines, an array of them, and the `log_history` of `trainer_state.json`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from whynan.forensics.configs.json_file import parse_json
+from whynan.forensics.configs.tree import to_data
+from whynan.forensics.logs.metrics import assign, is_training_log
+from whynan.forensics.logs.series import ABSENT, Collector, Floats, Rows, Series
+from whynan.forensics.logs.table import table_rows
+from whynan.forensics.refusals import MAX_JSON_LOG, Unreadable, too_deep
+from whynan.forensics.text import TextFile
+
+Record = dict[str, Any]
+_BATCH = 20_000
+
+
+def read_json_lines(file: TextFile) -> list[Series]:
+    reader = _RecordReader()
+    for chunk in file.chunks():
+        lines = chunk.text.removesuffix("\n").split("\n")
+        records = None
+        with contextlib.suppress(ValueError, RecursionError):
+            records = json.loads(f"[{','.join(lines)}]")
+        numbers: Sequence[float] = range(chunk.line, chunk.line + len(lines))
+        if records is None or len(records) != len(lines) or set(map(type, records)) != {dict}:
+            found = list(_objects(lines, chunk.line))
+            numbers, records = [number for number, _ in found], [record for _, record in found]
+        reader.feed(records, numbers)
+    return reader.series(file)
+
+
+def read_json_history(file: TextFile) -> list[Series]:
+    """A file that is one JSON document: Trainer's state, or an array of records."""
+    text = file.whole("a log that is one JSON document", MAX_JSON_LOG)
+    try:
+        data = json.loads(text)
+    except RecursionError:
+        raise too_deep() from None
+    except ValueError:
+        data = to_data(parse_json(text))
+    history = data.get("log_history") if isinstance(data, dict) else data
+    if not isinstance(history, list):
+        raise Unreadable("its log_history is no list")
+    records = [record for record in history if isinstance(record, dict)]
+    numbers = _record_lines(text, len(records))
+    reader = _RecordReader(trainer=isinstance(data, dict))
+    for start in range(0, len(records), _BATCH):
+        reader.feed(records[start : start + _BATCH], numbers[start : start + _BATCH])
+    return reader.series(file)
+
+
+def _objects(lines: list[str], first: int) -> Iterator[tuple[int, Record]]:
+    """The object on each line that has one. A line that was cut off has none."""
+    for number, line in enumerate(lines, first):
+        written = line[max(line.find("{"), 0) : line.rfind("}") + 1]
+        try:
+            record = json.loads(written) if written else None
+        except RecursionError:
+            raise too_deep() from None
+        except ValueError:
+            try:
+                record = to_data(parse_json(written))
+            except Unreadable:
+                continue
+        if isinstance(record, dict):
+            yield number, record
+
+
+def _record_lines(text: str, count: int) -> list[float]:
+    """The line of each record's loss, or of its start, if the records are flat enough to be found by pattern."""
+    position = max(text.find("log_history"), 0)
+    line = text.count("\n", 0, position) + 1
+    lines: list[float] = []
+    for match in re.compile(r"\{[^{}]*\}").finditer(text, position):
+        if len(lines) == count or "{" in text[position : match.start()]:
+            break
+        start = match.start() + max(match.group().find('"loss"'), 0)
+        line += text.count("\n", position, start)
+        lines.append(float(line))
+        line, position = line + text.count("\n", start, match.end()), match.end()
+    return lines + [ABSENT] * (count - len(lines))
+
+
+class _RecordReader:
+    def __init__(self, trainer: bool = False) -> None:
+        self._rows = Collector()
+        self._names: dict[str, str] = {}
+        self._trainer = trainer
+
+    def feed(self, records: list[Record], lines: Sequence[float]) -> None:
+        if any(isinstance(value, dict) for record in (*records[:8], *records[-8:]) for value in record.values()):
+            records = [dict(_flattened(record, "", 3)) for record in records]
+        keys: set[str] = set().union(*records)
+        if "train_runtime" in keys:
+            keys.discard("train_loss")  # Trainer's average over the whole run
+        self._names = assign([*self._names.values(), *sorted(keys)])
+        if self._names:
+            self._rows.add(self._table(records, lines))
+
+    def series(self, file: TextFile) -> list[Series]:
+        if not is_training_log(self._names):
+            return []
+        like_trainer = self._names.get("lr") == "learning_rate" and "epoch" in self._names
+        return self._rows.series(file.path, hides_nan=self._trainer or like_trainer)
+
+    def _table(self, records: list[Record], lines: Sequence[float]) -> Rows:
+        cells = {column: [record.get(name, ABSENT) for record in records] for column, name in self._names.items()}
+        blank = np.array([cell is None for cell in cells["loss"]]) if None in cells.get("loss", ()) else None
+        return table_rows(lines, {column: _floats(values) for column, values in cells.items()}, blank)
+
+
+def _flattened(record: Record, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+    for name, value in record.items():
+        if isinstance(value, dict) and depth:
+            yield from _flattened(value, f"{prefix}{name}/", depth - 1)
+        else:
+            yield prefix + name, value
+
+
+def _floats(cells: list[Any]) -> Floats:
+    try:
+        return np.fromiter(map(float, cells), np.float64, len(cells))
+    except (TypeError, ValueError, OverflowError):
+        return np.fromiter(map(_float, cells), np.float64, len(cells))
+
+
+def _float(cell: Any) -> float:
+    try:
+        return float(cell[0] if isinstance(cell, list) and cell else cell)
+    except (TypeError, ValueError, OverflowError):
+        return ABSENT

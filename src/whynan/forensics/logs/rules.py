@@ -1,0 +1,90 @@
+"""Every rule about logs, applied, with what several logs of one run say alike told once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from whynan.findings import Finding, History
+from whynan.forensics.logs import tally
+from whynan.forensics.logs.curve_rules import curve_findings
+from whynan.forensics.logs.nan_rules import nan_findings
+from whynan.forensics.logs.scale_rules import scale_findings
+from whynan.forensics.logs.schedule_rules import schedule_findings
+from whynan.forensics.logs.series import Series, given
+from whynan.forensics.logs.timeline import attempts, clock, surviving, with_skips_counted
+
+_MOST_ATTEMPTS = 50
+
+
+@dataclass
+class LogReview:
+    findings: list[Finding]
+    ledger: dict[str, int | None]
+    history: History
+
+
+def review_logs(logs: Sequence[Series]) -> LogReview:
+    """The ledger and the curves are those of the log that says most about the failure."""
+    # Infinities are the subject here, not an accident of the arithmetic.
+    with np.errstate(all="ignore"):
+        reviewed = [_review(series) for series in logs]
+        reviewed.sort(key=lambda pair: _weight(*pair), reverse=True)
+        views = [course for course, _ in reviewed if course.path == reviewed[0][0].path]
+        return LogReview(_distinct([found for _, found in reviewed]), tally.ledger(views), tally.history(views))
+
+
+def _weight(course: Series, found: list[Finding]) -> tuple[object, ...]:
+    failed = any(finding.severity == "error" for finding in found)
+    rows = course.rows
+    return failed, course.numbered, bool(given(rows["loss"]).any()), bool(given(rows["line"]).any()), clock(rows)[-1]
+
+
+def _review(series: Series) -> tuple[Series, list[Finding]]:
+    parts = attempts(series)
+    course = surviving(parts)
+    found = _failures(course)
+    failed = any(finding.severity == "error" for finding in found)
+    abandoned = []
+    for part in parts[:-1][:_MOST_ATTEMPTS]:
+        if part.skips_only and failed:
+            continue
+        for finding in _failures(with_skips_counted(part)):
+            if finding.severity == "error":
+                reached = clock(course.rows)[-1]
+                if not failed and reached >= (clock(part.rows)[-1] if finding.step is None else finding.step):
+                    finding.severity = "warning"
+                    finding.summary += " The run was then restarted, and got past that point."
+                abandoned.append(finding)
+    return course, [*abandoned, *found, *schedule_findings(course, parts[:_MOST_ATTEMPTS])]
+
+
+def _failures(series: Series) -> list[Finding]:
+    found = [*nan_findings(series), *scale_findings(series)]
+    if any(finding.cause == "loss_scale" and finding.severity == "error" for finding in found):
+        found = [finding for finding in found if finding.evidence["rule"] != "gradients"]
+        found.sort(key=lambda finding: finding.cause == "unknown")
+    return found if any(finding.severity == "error" for finding in found) else [*found, *curve_findings(series)]
+
+
+def _distinct(per_series: list[list[Finding]]) -> list[Finding]:
+    kept: list[Finding] = []
+    for found in per_series:
+        earlier = list(kept)
+        for finding in found:
+            if not any(_repeats(finding, other, other_view=True) for other in earlier) and not any(
+                _repeats(finding, other, other_view=False) for other in kept
+            ):
+                kept.append(finding)
+    return kept
+
+
+def _repeats(finding: Finding, other: Finding, other_view: bool) -> bool:
+    """Whether `other` says the same. Another view of one run may number its steps differently, or not at all."""
+    if finding.evidence["rule"] != other.evidence["rule"] or (finding.severity, other.severity) == ("error", "warning"):
+        return False
+    assert finding.source and other.source
+    loosely = finding.step is None or other.step is None or finding.source.file == other.source.file
+    return finding.step == other.step or (other_view and loosely)

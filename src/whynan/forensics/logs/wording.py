@@ -1,0 +1,38 @@
+"""How the rules about logs point at a row."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from whynan.findings import Cause, Finding, Fix, Severity, Source
+from whynan.forensics.logs.series import Series
+
+TRACE = "Rerun the failing stretch under `whynan run --light`, which names the op where the NaN is born."
+
+
+def finding_at(
+    series: Series, row: int, rule: str, severity: Severity, cause: Cause, summary: str, fix: str, **evidence: Any
+) -> Finding:
+    """`rule` tells findings apart when several logs of one run say the same."""
+    return Finding(
+        severity,
+        cause,
+        summary,
+        step=series.step(row),
+        source=Source(str(series.path), series.line(row)),
+        evidence={"rule": rule, **evidence},
+        fixes=[Fix(fix)],
+    )
+
+
+def when(series: Series, row: int) -> str:
+    step = series.step(row)
+    return f"step {step:,}" if step is not None else f"line {series.line(row)}"
+
+
+def plural(count: float, noun: str) -> str:
+    return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
+
+
+def amount(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= value < 1e13 else f"{value:.3g}"

@@ -13,6 +13,7 @@ from whynan.repair.exponents import Form, Knob, System
 from whynan.repair.magnitudes import Magnitudes
 
 BOUNDARY = "call"
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution"}
 _SATURATING = {"tanh", "sigmoid"}
 _MASKED = {"_softmax", "_safe_softmax"}
 _POINTWISE = {BOUNDARY, "add", "sub", "mul", "div", "neg", "pow", "_to_copy", "clone", "where", "masked_fill"}
@@ -34,6 +35,7 @@ class Value:
     uses: list[tuple[str, Value | None]] = field(default_factory=list, repr=False)
     saturates: bool = False
     masks: bool = False
+    multiplied: bool = False
 
     @property
     def demand(self) -> float:
@@ -51,6 +53,7 @@ class Value:
         self.masks = bool(onward) and all(
             op in _MASKED or op.startswith("_scaled_dot_product_") or (value and value.masks) for op, value in onward
         )
+        self.multiplied = any(op in _PRODUCTS for op, _ in self.uses)
         self.uses = []
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 
 from whynan.findings import LayerRange
 from whynan.numerics import dtype_name
-from whynan.repair.graph import BOUNDARY, Graph
+from whynan.repair.graph import BOUNDARY, Graph, Value
 from whynan.repair.solver import Solution
 
 TOP = "(model)"
@@ -14,11 +16,15 @@ TOP = "(model)"
 
 def layer_ranges(graph: Graph, solution: Solution | None = None) -> list[LayerRange]:
     """The half-precision tensors that each module's own ops make, before and after `solution`."""
+    return ranges_of((value for value in graph.values if value.op not in (BOUNDARY, "weight")), graph.target, solution)
+
+
+def ranges_of(values: Iterable[Value], target: torch.dtype, solution: Solution | None = None) -> list[LayerRange]:
     ranges: dict[str, LayerRange] = {}
-    for value in graph.values:
-        if value.size and value.demand and value.op not in (BOUNDARY, "weight"):
+    for value in values:
+        if value.size and value.demand:
             island = solution is not None and value.module in solution.islands
-            dtype = dtype_name(torch.float32 if island else graph.target)
+            dtype = dtype_name(torch.float32 if island else target)
             layer = ranges.setdefault(value.module, LayerRange(value.module or TOP, dtype, 0.0, value.size.smallest))
             layer.peak = max(layer.peak, value.demand)
             layer.smallest = min(layer.smallest or 0.0, value.size.smallest)
@@ -27,7 +33,13 @@ def layer_ranges(graph: Graph, solution: Solution | None = None) -> list[LayerRa
     return list(ranges.values())
 
 
+def tightest(graph: Graph, solution: Solution) -> Value | None:
+    """The half-precision tensor that comes closest to overflowing."""
+    values = (value for value in graph.values if value.demand and value.module not in solution.islands)
+    return max(values, key=lambda value: value.demand * solution.factor(value), default=None)
+
+
 def headroom(graph: Graph, solution: Solution) -> float | None:
     """How many times the largest half-precision value could grow before it overflows."""
-    peaks = [value.demand * solution.factor(value) for value in graph.values if value.module not in solution.islands]
-    return torch.finfo(graph.target).max / max(peaks) if any(peaks) else None
+    value = tightest(graph, solution)
+    return None if value is None else torch.finfo(graph.target).max / (value.demand * solution.factor(value))

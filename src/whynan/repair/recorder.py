@@ -130,7 +130,7 @@ class Recorder(Boundaries):
             self._note_op(rules.Call(name, arguments, results, self._system, self._form, self._constant), operands)
 
     def _note_view(self, operands: list[Tensor], results: list[Any]) -> None:
-        if operands:
+        if operands and (operands[0] in self._values or id(operands[0]) in self._holders):
             value = self._value(operands[0])
             for result in results:
                 if is_float(result) and result.dtype == operands[0].dtype:

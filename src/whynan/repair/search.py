@@ -42,11 +42,12 @@ class Attempt:
 class Search:
     """The solver sees the batches in `seen`; the rest only verify. `skipped` maps a mode to why it cannot run."""
 
-    def __init__(self, bench: Bench, goal: Goal) -> None:
+    def __init__(self, bench: Bench, goal: Goal, graph: Graph | None = None) -> None:
+        """`graph` is a recording of every batch, if one is at hand."""
         self.bench, self.goal = bench, goal
         size, modes = bench.subject.size, bench.subject.modes
-        self.seen = list(range(max(size * 2 // 3, 1)))
-        self.graph: Graph = bench.record(self.seen, modes)
+        self.seen = list(range(size if graph else max(size * 2 // 3, 1)))
+        self.graph = graph or bench.record(self.seen, modes)
         self.skipped = {mode: reason for mode in modes if (reason := bench.runs_at_all(mode))}
         if len(self.skipped) == len(modes):
             self.skipped = {}

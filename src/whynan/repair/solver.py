@@ -156,7 +156,7 @@ def _bounds(value: Value, target: torch.dtype, goal: Goal, steepest: float) -> I
     if goal.lift:
         yield -1, floor_log2(value.size.peak / (tiny * 256)), _COMFORT
         yield -1, floor_log2(value.size.peak / tiny), _BREACH
-    if value.gradient:
+    if value.gradient and goal.saved_constants is None:
         # Scaling a tensor down scales its gradient up, which lowers the loss scale that the model can take.
         yield -1, floor_log2(max(steepest, 1.0) / value.gradient), _GRADIENT
         if goal.lift:

@@ -59,23 +59,26 @@ class Batches:
         if isinstance(batches, str) or not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
             raise InputError(f"batches must be a list or another iterable, not a {type(batches).__name__}")
         with _seeded(model, None):
-            self._batches = list(itertools.islice(batches, _MOST_BATCHES))
-        if not self._batches:
+            self.batches = list(itertools.islice(batches, _MOST_BATCHES))
+        if not self.batches:
             raise InputError("there are no batches: pass at least one, and two or more to verify on unseen data")
-        for batch in self._batches:
+        for batch in self.batches:
             if not isinstance(batch, (Mapping, tuple, list, Tensor)):
                 raise InputError(f"a batch must be a mapping, a tuple or a tensor, not a {type(batch).__name__}")
-        self.model, self.size = model, len(self._batches)
+        self.model, self.size = model, len(self.batches)
         self.modes: tuple[str, ...] = (mode,) if mode else MODES
         self.training = False
         self.kept: frozenset[str] = frozenset()
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return itertools.chain(self.model.named_parameters(), self.model.named_buffers())
 
     @contextmanager
     def running(self, batch: int, mode: str, precision: torch.dtype) -> Iterator[Forward]:
         stored = torch.float32 if mode == AUTOCAST else precision
         kept = self.kept if mode == STOCK else ()
         device = device_of(self.model)
-        given = self._batches[batch]
+        given = self.batches[batch]
         given = dict(given) if isinstance(given, Mapping) else given
         given = internals.tree_map(lambda leaf: leaf.to(device, copy=True) if isinstance(leaf, Tensor) else leaf, given)
         given = map_floats(lambda tensor: _cast_input(tensor.detach(), stored), given)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 import re
 import sys
@@ -52,7 +53,7 @@ class Checkpoint:
         """At least two batches if there are two samples, so that one can be kept from the solver."""
         count = min(max(math.ceil(len(samples) / _BATCH), 2), len(samples))
         edges = [len(samples) * index // count for index in range(count + 1)]
-        return [self._batch(samples[start:end]) for start, end in zip(edges, edges[1:], strict=False)]
+        return [self._batch(samples[start:end]) for start, end in itertools.pairwise(edges)]
 
     def settings(self, places: Collection[Place]) -> dict[str, list[Place]]:
         """Which config field sets which of these (module, attribute) numbers, found by building with it changed."""

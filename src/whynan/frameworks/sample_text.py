@@ -21,23 +21,19 @@ class Sample:
 # Prose, instructions, numbers, code and other scripts, because outlying activations follow unusual tokens.
 BUILT_IN = [
     Sample(
-        "summarize: The harbour closed at dusk after two days of gales. Ferries stayed at their moorings, and the "
-        "school gym was opened for stranded travellers.",
-        "Storms shut the harbour and left ferry passengers waiting.",
+        "summarize: The harbour closed at dusk after two days of gales, and the ferries stayed at their moorings.",
+        "Storms shut the harbour and stopped the ferries.",
     ),
     Sample("translate English to German: Where can I buy a ticket for the night train?", "Wo gibt es Fahrkarten?"),
     Sample("Q: A crate holds 12 rows of 35 tins, and 47 are dented. How many are sound?\nA:", "12 * 35 - 47 = 373."),
-    Sample("def mean(xs):\n    return sum(xs) / len(xs)  # TODO: empty list!\n\nWhat can go wrong?", "Division by 0"),
+    Sample("def mean(xs):\n    return sum(xs) / len(xs)\n\nWhat can go wrong?", "It divides by 0."),
     Sample(
-        "Answer the question. Bees keep their hive near 35 degrees by shivering in winter and by fanning their wings "
-        "in summer. How do they cool it?",
-        "They fan their wings.",
+        "Answer the question. Bees warm their hive by shivering and cool it by fanning. What do they do in July?",
+        "They fan the hive with their wings.",
     ),
-    Sample(
-        "translate English to French: My neighbour grows pears.", "Mon voisin cultive des poires, près de l'église."
-    ),
-    Sample('Is this review positive? "WORST. KETTLE. EVER. Leaked on day 2 :( 1/10, $49.99 wasted"', "No, it is not."),
-    Sample("Order #20481 (3 items; 7.25 kg) ships 2031-04-09 to 東京 via <air>. When does it leave?", "On 9 April."),
+    Sample("translate English to French: My neighbour grows pears by the church.", "Mon voisin cultive des poires."),
+    Sample('Is this review positive? "WORST KETTLE. Leaked on day 2 :( $49.99 wasted"', "No, it is not."),
+    Sample("Order #20481 (7.25 kg) ships 2031-04-09 to 東京. When does it leave?", "On 9 April."),
 ]
 
 

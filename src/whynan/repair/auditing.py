@@ -71,6 +71,8 @@ class _Audit:
         errors = self._errors()
         findings = [*errors, *self._warnings(errors), *self._stock_loading()]
         unseen = [f"The model cannot run {in_words(mode)}: {reason}" for mode, reason in self._search.skipped.items()]
+        if self._bench.backward_crash:
+            unseen.append(f"The gradients: in float32, backward raises {self._bench.backward_crash}")
         ranges = layer_ranges(graph)
         if errors:
             fixes = self._fixes()
@@ -137,7 +139,8 @@ class _Audit:
     def _warnings(self, errors: list[Finding]) -> Iterator[Finding]:
         graph, dtype = self._graph, self._bench.dtype
         found = list(describing.constant_findings(graph))
-        if hidden := [value for value in graph.overflows() if not self._verdicts[value.mode].problem]:
+        passing = [mode for mode, verdict in self._verdicts.items() if not verdict.problem]
+        if hidden := [value for value in graph.overflows() if value.mode in passing]:
             found.append(describing.overflow_finding("warning", hidden, dtype))
             found[
                 -1
@@ -163,7 +166,7 @@ class _Audit:
             f"from_pretrained(dtype={dtype}) differs from .half(): it keeps {names} in float32, {share:.0%} of the "
             f"weights. {outcome} .half(), DeepSpeed and autocast all compute those layers in {dtype} again."
         )
-        yield Finding("note", "unknown", summary, dtype=dtype)
+        yield Finding("note", "unknown", summary)
 
     def _fixes(self) -> list[Fix]:
         model = self._bench.model

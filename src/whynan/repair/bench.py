@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
@@ -16,7 +16,7 @@ from whynan.repair.comparing import Gap, Tensors
 from whynan.repair.graph import Graph
 from whynan.repair.magnitudes import floor_log2
 from whynan.repair.recorder import Recorder
-from whynan.repair.subjects import AUTOCAST, HALF, STOCK, Batches, Subject
+from whynan.repair.subjects import AUTOCAST, Batches, Subject
 
 Progress = Callable[[str], None]
 
@@ -24,6 +24,7 @@ Progress = Callable[[str], None]
 _CLOSE = Gap(output=4e-3, kl=1e-4, gradient=3e-2)
 _FURTHEST = Gap(output=0.25, kl=0.1, gradient=math.inf)
 _CLOSE_FOR_BFLOAT16 = Gap(output=0.1, kl=2e-2, gradient=0.5)
+_LOST = 0.5  # A gradient that rounding alone moves this far cannot be verified, and the report says so.
 _LOWEST_SCALE = 2.0**-24
 
 
@@ -59,11 +60,15 @@ class Verdict:
 
 
 class Bench:
-    """Keeps each batch's float32 reference, and its bfloat16 run as the yardstick of what rounding alone costs."""
+    """Keeps each batch's float32 reference, and its bfloat16 run as the yardstick of what rounding alone costs.
+
+    If the backward pass fails in float32, `backward_crash` says why and only outputs are compared.
+    """
 
     def __init__(self, subject: Subject, dtype: torch.dtype, progress: Progress | None = None) -> None:
         self.subject, self.model, self.dtype = subject, subject.model, dtype
         self.say: Progress = progress or (lambda message: None)
+        self.backward_crash: str | None = None
         self._references: dict[int, Run] = {}
         self._yardsticks: dict[tuple[int, str], Gap | None] = {}
         self._scales: dict[str, float] = {}
@@ -78,7 +83,7 @@ class Bench:
                     result = forward()
                 run, loss = Run(comparing.keep_outputs(result)), comparing.loss_of(result)
                 del result
-                while scale and loss is not None and math.isfinite(loss.detach()):
+                while scale and not self.backward_crash and loss is not None and math.isfinite(loss.detach()):
                     run.gradients, run.scale = comparing.backward(self.model, loss, scale), scale
                     done = precision != torch.float16 or by or scale <= _LOWEST_SCALE
                     scale = None if done or comparing.all_finite(run.gradients) else scale / 16
@@ -93,6 +98,8 @@ class Bench:
             self.say(f"running batch {batch + 1} of {self.subject.size} in float32")
             run = self.run(batch, self.subject.modes[0], torch.float32, 1.0)
             if run.crash:
+                self.backward_crash, run = run.crash, self.run(batch, self.subject.modes[0], torch.float32)
+            if run.crash:
                 raise InputError(f"the model cannot run batch {batch} in float32: {run.crash}")
             if not run.outputs:
                 raise InputError("the model returns no floating-point tensor to compare with float32")
@@ -103,17 +110,21 @@ class Bench:
             self._references[batch] = run
         return self._references[batch]
 
-    def record(self, batches: Iterable[int], modes: Iterable[str]) -> Graph:
+    def record(self, batches: Iterable[int], modes: Sequence[str]) -> Graph:
         """Record in bfloat16, which has float32's range and shows which tensors would be half precision."""
         graph, batches = Graph(self.model, self.dtype), list(batches)
         for mode in modes:
             for batch in batches:
                 self.reference(batch)
                 self.say(f"recording batch {batch + 1} of {self.subject.size} ({mode})")
-                run = self.run(batch, mode, torch.bfloat16, 1.0, Recorder(graph, mode))
-                self._yardsticks[batch, mode] = None if run.crash else self._gap(batch, run)
+                # Gradients are alike in every mode, so one backward pass is enough.
+                scale = 1.0 if mode == modes[-1] else None
+                run = self.run(batch, mode, torch.bfloat16, scale, Recorder(graph, mode))
                 if run.crash:
-                    self.run(batch, mode, torch.float32, 1.0, Recorder(graph, mode, (torch.float32,)))
+                    self._yardsticks[batch, mode] = None
+                    self.run(batch, mode, torch.float32, scale, Recorder(graph, mode, (torch.float32,)))
+                elif scale:
+                    self._yardsticks[batch, mode] = self._gap(batch, run)
         if isinstance(self.subject, Batches):
             # Training may take other paths, and they constrain the scales too.
             self.subject.training = True
@@ -127,10 +138,9 @@ class Bench:
 
     def runs_at_all(self, mode: str) -> str | None:
         """Why the model's code supports neither half-precision dtype in this mode, or None if it does."""
-        return None if self.yardstick(0, mode) else self.run(0, mode, self.dtype).crash
+        return None if self._yardsticks.get((0, mode), True) else self.run(0, mode, self.dtype).crash
 
-    def yardstick(self, batch: int, mode: str) -> Gap | None:
-        mode = HALF if mode == STOCK else mode
+    def _yardstick(self, batch: int, mode: str) -> Gap | None:
         if (batch, mode) not in self._yardsticks:
             run = self.run(batch, mode, torch.bfloat16, 1.0)
             self._yardsticks[batch, mode] = None if run.crash else self._gap(batch, run)
@@ -156,25 +166,29 @@ class Bench:
         verdict = Verdict(batch, mode, gap, scale=run.scale)
         if math.isinf(gap.output):
             return replace(verdict, problem="the output is not finite")
-        if self.exceeds(batch, mode, "kl", gap.kl):
+        if self._exceeds(batch, "kl", gap.kl):
             return replace(verdict, problem=f"the output is finite but wrong (KL {gap.kl:.2g} from float32)")
-        if self.exceeds(batch, mode, "output", gap.output):
+        if self._exceeds(batch, "output", gap.output):
             return replace(verdict, problem=f"the output is finite but {gap.output:.1%} away from float32")
         if gap.gradient == math.inf:
             return replace(verdict, problem="the gradients are not finite at any loss scale", in_backward=True)
-        if self.exceeds(batch, mode, "gradient", gap.gradient):
+        if self._exceeds(batch, "gradient", gap.gradient):
             return replace(verdict, problem=f"the gradients are {gap.gradient:.1%} away from float32", in_backward=True)
         return verdict
 
-    def exceeds(self, batch: int, mode: str, measure: str, error: float | None) -> bool:
+    def _exceeds(self, batch: int, measure: str, error: float | None) -> bool:
         if error is None or error <= getattr(_CLOSE if self.dtype == torch.float16 else _CLOSE_FOR_BFLOAT16, measure):
             return False
-        if self.dtype != torch.float16 or math.isinf(error):
+        if self.dtype != torch.float16 or error > getattr(_FURTHEST, measure):
             return True
-        allowed = getattr(self.yardstick(batch, mode), measure, None)
-        if allowed is None or math.isinf(allowed):
-            allowed = 8 * getattr(_CLOSE, measure)
-        return bool(error > min(allowed, getattr(_FURTHEST, measure)))
+        # One near-tie in a sharp softmax can decide an error, so every bfloat16 run at hand counts.
+        for mode in (None, *self.subject.modes):
+            gaps = [*self._yardsticks.values(), mode and self._yardstick(batch, mode)]
+            errors = [getattr(gap, measure, None) or 0.0 for gap in gaps]
+            allowed = max(filter(math.isfinite, errors), default=0.0)
+            if error <= allowed or (measure == "gradient" and allowed > _LOST):
+                return False
+        return any(self._yardsticks.values()) or error > 8 * getattr(_CLOSE, measure)
 
     def first_scale(self, batch: int, mode: str) -> float:
         """A loss scale that puts the largest gradient near the top of float16, as a dynamic scaler would."""

@@ -2,22 +2,48 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.utils.hooks import RemovableHandle
 
+from whynan import internals
 from whynan.errors import InputError
 from whynan.repair.outline import MismatchError, Site, added_modules, require_linear_wrapper
 from whynan.repair.patch import Adjustment, Ambient, Patch, locate, patch_of
 
 Placement = tuple[nn.Module, Adjustment, Adjustment]
 
-_applied: set[Ambient] = set()
+_live: weakref.WeakSet[Patch] = weakref.WeakSet()
 _watcher: list[RemovableHandle] = []
+
+
+class _Followed(Patch):
+    """A patch that follows its module into wrappers. torch's hook for that is there while any such patch is."""
+
+    def __init__(self, module: nn.Module, part: Adjustment, whole: Adjustment, ambient: Ambient) -> None:
+        super().__init__(module, part, whole, ambient)
+        self._enlist()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._enlist()
+
+    def remove(self) -> None:
+        super().remove()
+        _live.discard(self)
+        if _watcher and not _live:
+            _watcher.pop().remove()
+
+    def _enlist(self) -> None:
+        _live.add(self)
+        if not _watcher:
+            _watcher.append(register_module_module_registration_hook(_follow))
 
 
 class Handle:
@@ -25,20 +51,13 @@ class Handle:
 
     def __init__(self, model: nn.Module, placements: Iterable[Placement]) -> None:
         self._model, self._ambient = model, Ambient()
-        self._patches = [Patch(*placement, self._ambient) for placement in placements]
-        if self._patches:
-            _applied.add(self._ambient)
-            if not _watcher:
-                _watcher.append(register_module_module_registration_hook(_follow))
+        self._patches = [_Followed(*placement, self._ambient) for placement in placements]
 
     def remove(self) -> None:
         for patch in (*self._patches, *map(patch_of, self._model.modules())):
             if patch and patch.ambient is self._ambient:
                 patch.remove()
         self._patches = []
-        _applied.discard(self._ambient)
-        if _watcher and not _applied:
-            _watcher.pop().remove()
 
     def __enter__(self) -> Handle:
         return self
@@ -107,7 +126,7 @@ def _require_attributes(entry: Adjustment, module: nn.Module) -> None:
 
 def _follow(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     """Called by torch before any submodule is assigned: move the patch if a patched module is being replaced."""
-    old = getattr(parent, name, None)
+    old = internals.children(parent).get(name)
     patch = patch_of(old)
     if patch is None or old is None or new is None or new is old:
         return
@@ -124,7 +143,9 @@ def _follow(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     elif patches:
         return
     moved = _split(entry, new, cores)
+    # torch is iterating over its hooks, so the last patch must not take this one away meanwhile.
     for found in patches:
-        found.remove()
+        Patch.remove(found)
+        _live.discard(found)
     for placement in moved:
-        Patch(*placement, patch.ambient)
+        _Followed(*placement, patch.ambient)

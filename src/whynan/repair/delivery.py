@@ -81,4 +81,4 @@ def _exported(search: Search, plan: Plan, checkpoint: Checkpoint, subject: Batch
         f"Exported to {folder}, for inference only. Reloaded by Transformers alone, it matches float32 both with "
         f"dtype={dtype} and with every weight in {dtype}."
     )
-    return Finding("note", "unknown", summary, dtype=dtype, evidence={"export": str(folder)})
+    return Finding("note", "unknown", summary, evidence={"export": str(folder)})

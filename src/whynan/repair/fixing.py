@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
@@ -15,19 +13,18 @@ from whynan.findings import Finding, Fix, Report
 from whynan.numerics import HALF, dtype_name
 from whynan.repair import layout
 from whynan.repair.bench import Bench, Progress
-from whynan.repair.binding import bind, require_unpatched
+from whynan.repair.binding import require_unpatched
 from whynan.repair.describing import overflow_finding, thin_headroom
-from whynan.repair.nested import floats_in
 from whynan.repair.outline import outline
 from whynan.repair.plan import Plan
 from whynan.repair.ranges import headroom, layer_ranges
 from whynan.repair.search import Attempt, Search
 from whynan.repair.solver import Goal, Solution
 from whynan.repair.subjects import STEP, Batches, FailingStep, Step, in_words, laboratory
+from whynan.repair.timing import added_time
 
 _GROWING = Goal(headroom=64.0, margin=8.0)
-_TIMED_PAIRS, _TIMED_SECONDS = 25, 1.0
-_NOISY_GRADIENTS = 0.25
+_NOISY_OUTPUTS, _NOISY_GRADIENTS = 0.03, 0.25
 
 
 def fix(
@@ -74,13 +71,15 @@ def verified_plan(search: Search) -> Plan:
     report = Report(ranges=layer_ranges(search.graph, attempt.solution if attempt.adjustments else None))
     plan = Plan(dtype_name(search.bench.dtype), attempt.adjustments, outline(search.bench.model), report)
     report.measurements = _measurements(search, attempt)
-    report.findings = [_outcome(search, plan), *_caveats(search, attempt)]
+    report.findings = [_outcome(search, attempt, plan), *_caveats(search, attempt)]
     return plan
 
 
-def _outcome(search: Search, plan: Plan) -> Finding:
+def _outcome(search: Search, attempt: Attempt, plan: Plan) -> Finding:
     size, unseen, dtype = search.bench.subject.size, len(search.unseen), dtype_name(search.bench.dtype)
-    compared = "Outputs and gradients" if search.bench.reference(0).gradients else "Outputs (there is no loss)"
+    errors = [verdict.gap.gradient for verdict in attempt.verdicts]
+    has_gradients = all(error is not None and error <= _NOISY_GRADIENTS for error in errors)
+    compared = "Outputs and gradients" if has_gradients else "Outputs (gradients are not verified)"
     if search.modes == [STEP]:
         data = "on the failing batch, the only one available"
     elif size == 1:
@@ -103,13 +102,19 @@ def _outcome(search: Search, plan: Plan) -> Finding:
 def _caveats(search: Search, attempt: Attempt) -> Iterator[Finding]:
     for mode, reason in search.skipped.items():
         yield Finding("warning", "unknown", f"Nothing is verified {in_words(mode)}: the model raises {reason}")
+    if search.bench.backward_crash:
+        yield Finding(
+            "warning", "unknown", f"Gradients are not verified: backward raises {search.bench.backward_crash}"
+        )
     if not attempt.adjustments and (thin := thin_headroom(search.graph)):
         yield thin
-    worst = max(verdict.gap.gradient or 0.0 for verdict in attempt.verdicts)
-    if worst > _NOISY_GRADIENTS:
+    if (worst := max(verdict.gap.output for verdict in attempt.verdicts)) > _NOISY_OUTPUTS:
+        summary = f"The output is up to {worst:.0%} away from float32. Rounding alone moves it as far in bfloat16."
+        yield Finding("warning", "unknown", summary, phase="forward")
+    if (worst := max(verdict.gap.gradient or 0.0 for verdict in attempt.verdicts)) > _NOISY_GRADIENTS:
         summary = (
-            f"The gradients are {worst:.0%} away from float32. That is no worse than in bfloat16: rounding alone "
-            "moves them this much. Use the plan for inference, and train this model in float32."
+            f"The gradients are finite but up to {worst:.0%} away from float32, and rounding spoils them in bfloat16 "
+            "too. Use half precision for inference only, and train this model in float32."
         )
         yield Finding("warning", "unknown", summary, phase="backward")
 
@@ -133,29 +138,7 @@ def _measurements(search: Search, attempt: Attempt) -> dict[str, Any]:
         "scaled_modules": sum(entry.scales for entry in entries),
         "float32_modules": sum(entry.in_island for entry in entries),
         "float32_weight_share": layout.float32_share(search.bench.model, entries),
-        "added_time_share": _added_time(search, attempt) if entries else 0.0,
+        "added_time_share": added_time(search.bench, search.modes[-1], entries) if entries else 0.0,
         "batches": search.bench.subject.size,
         "unseen_batches": len(search.unseen),
     }
-
-
-def _added_time(search: Search, attempt: Attempt) -> float | None:
-    """The fastest forward pass with the plan over the fastest without. None if the bare model cannot run."""
-    bench, fastest = search.bench, [math.inf, math.inf]
-    bench.say("timing")
-    deadline = time.perf_counter() + _TIMED_SECONDS
-    with bench.subject.running(0, search.modes[-1], bench.dtype) as forward, torch.no_grad():
-        for pair in range(_TIMED_PAIRS):
-            for side in (pair % 2, 1 - pair % 2):
-                with bind(bench.model, attempt.adjustments if side else ()):
-                    start = time.perf_counter()
-                    try:
-                        result = forward()
-                    except Exception:
-                        return None
-                    for _, output in floats_in(result):
-                        output.sum().item()
-                    fastest[side] = min(fastest[side], time.perf_counter() - start)
-            if pair and time.perf_counter() > deadline:
-                break
-    return fastest[1] / fastest[0] - 1

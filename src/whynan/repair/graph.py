@@ -13,6 +13,7 @@ from whynan.repair.exponents import Form, Knob, System
 from whynan.repair.magnitudes import Magnitudes
 
 BOUNDARY = "call"
+SUMS = ("add", "sub")
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution"}
 _SATURATING = {"tanh", "sigmoid"}
 _MASKED = {"_softmax", "_safe_softmax"}
@@ -22,13 +23,18 @@ _MASK_RATIO = 1000
 
 @dataclass(eq=False)
 class Value:
-    """One recorded tensor. It has a `size` if it would be half precision; `stack` is kept if it would overflow."""
+    """One recorded tensor. It has a `size` if it would be half precision; `stack` is kept if it would overflow.
+
+    `dilution` is how many times smaller it is than the sums that it ends up in, where its rounding matters less.
+    """
 
     module: str
     op: str
     form: Form
     mode: str
     size: Magnitudes | None = None
+    typical: float = 0.0
+    dilution: float = 1.0
     gradient: float = 0.0
     overflowing: tuple[int, int] | None = None
     stack: list[Source] = field(default_factory=list)
@@ -54,7 +60,15 @@ class Value:
             op in _MASKED or op.startswith("_scaled_dot_product_") or (value and value.masks) for op, value in onward
         )
         self.multiplied = any(op in _PRODUCTS for op, _ in self.uses)
+        self.dilution = min((self._diluted(op, value) for op, value in self.uses), default=1.0)
         self.uses = []
+
+    def _diluted(self, op: str, result: Value | None) -> float:
+        if result is None or op not in _POINTWISE | _PRODUCTS or op == "pow":
+            return 1.0
+        if op in SUMS and self.typical and result.typical:
+            return max(result.dilution * result.typical / self.typical, 1.0)
+        return result.dilution
 
 
 @dataclass(frozen=True)

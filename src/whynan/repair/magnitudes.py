@@ -45,7 +45,7 @@ def extremes(tensor: Tensor) -> tuple[float, float]:
 
 def sample_rows(tensor: Tensor, count: int) -> Tensor:
     """At most about `count` evenly spaced rows along the last dimension, as float32."""
-    rows = torch.atleast_2d(tensor.detach()).flatten(0, -2)
+    rows: Tensor = torch.atleast_2d(tensor.detach()).flatten(0, -2)
     return rows[:: (len(rows) // count) | 1].float()
 
 

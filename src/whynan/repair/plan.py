@@ -54,12 +54,14 @@ class Plan:
         """The plan in one sentence."""
         entries = self._adjustments
         scaled = [entry for entry in entries if entry.scales]
-        islands = [entry.module or "the model's own ops" for entry in entries if entry.in_island]
+        islands = [entry.module or "the top module" for entry in entries if entry.in_island]
         steps = []
         if scaled:
             shifts = [shift for entry in scaled for shift in (entry.input, entry.output) if shift]
             largest = max(map(abs, shifts or [shift for entry in scaled for shift in entry.attributes.values()]))
-            steps.append(f"rescale {_some([entry.module or 'the model' for entry in scaled])} by up to 2^{largest}")
+            steps.append(
+                f"rescale {_some([entry.module or 'the top module' for entry in scaled])} by up to 2^{largest}"
+            )
         if islands:
             steps.append(f"run {_some(islands)} in float32")
         if not steps:
@@ -119,7 +121,7 @@ class Plan:
 
 
 def _some(names: list[str]) -> str:
-    return " and ".join(names) if len(names) <= 2 else f"{len(names)} modules from {names[0]} on"
+    return " and ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1} other modules"
 
 
 def _validate(stored: _Stored) -> None:

@@ -17,7 +17,7 @@ from whynan.numerics import HALF
 from whynan.repair import magnitudes, rules
 from whynan.repair.boundaries import Boundaries
 from whynan.repair.exponents import ZERO, Form, Knob, combine
-from whynan.repair.graph import BOUNDARY, Constant, Graph, Value, is_within, join, relative
+from whynan.repair.graph import BOUNDARY, SUMS, Constant, Graph, Value, is_within, join, relative
 from whynan.repair.nested import floats_in, is_float, leading, with_leading
 from whynan.tracing.sites import Site
 
@@ -29,9 +29,7 @@ _MEETS_CONSTANTS = {"add", "sub", "clamp", "clamp_min", "masked_fill", "full", "
 
 
 class _Ops(internals.TorchDispatchMode):
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self.recorder = recorder
+    recorder: Recorder
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
@@ -54,7 +52,9 @@ class Recorder(Boundaries):
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        with super().following(), _Ops(self):
+        ops = _Ops()  # type: ignore[no-untyped-call]
+        ops.recorder = self
+        with super().following(), ops:
             yield
         for value in reversed(self._recorded):
             value.settle()
@@ -216,11 +216,13 @@ class Recorder(Boundaries):
     def _new(self, module: str, op: str, form: Form, tensor: Tensor) -> Value:
         value = Value(module, op, form, self._mode)
         is_dense = tensor.layout == torch.strided and not tensor.is_nested
-        if tensor.dtype in self._measured and is_dense and tensor.numel() and not rules.is_unwritten(op):
+        is_half = tensor.dtype in self._measured
+        if (is_half or (op in SUMS and self._measured)) and is_dense and tensor.numel() and not rules.is_unwritten(op):
             with internals.modes_removed(), torch.autocast(tensor.device.type, enabled=False):
-                value.size = magnitudes.measure(tensor, self._graph.target)
+                size = magnitudes.measure(tensor, self._graph.target)
+                value.size, value.typical = size if is_half else None, size.typical
                 limit = torch.finfo(self._graph.target).max
-                if value.size.peak > limit:
+                if is_half and size.peak > limit:
                     beyond = (tensor.detach().abs() > limit) & (tensor.detach().abs() < magnitudes.SENTINEL)
                     value.overflowing, value.stack = (int(beyond.sum()), tensor.numel()), Site.here().stack()
         return self._keep(value)
@@ -233,7 +235,9 @@ class Recorder(Boundaries):
     def _cross(self, tensor: Tensor, module: str, knob: Form) -> Value:
         """The tensor as `module` receives it. If nothing reads that value, it is as harmless as the original."""
         source = self._value(tensor)
-        value = Value(module, BOUNDARY, self._system.sum((1, source.form), (1, knob)), self._mode, source.size)
+        value = Value(
+            module, BOUNDARY, self._system.sum((1, source.form), (1, knob)), self._mode, source.size, source.typical
+        )
         if knob:
             source.uses.append((BOUNDARY, value))
         else:

@@ -51,9 +51,11 @@ class Search:
         self.skipped = {mode: reason for mode in modes if (reason := bench.runs_at_all(mode))}
         if len(self.skipped) == len(modes):
             self.skipped = {}
-        self.modes = [mode for mode in modes if mode not in self.skipped]
-        self.graph.values = [value for value in self.graph.values if value.mode in self.modes]
         self._swapped = False
+
+    @property
+    def modes(self) -> list[str]:
+        return [mode for mode in self.bench.subject.modes if mode not in self.skipped]
 
     @property
     def unseen(self) -> list[int]:
@@ -61,10 +63,22 @@ class Search:
 
     def run(self) -> Attempt:
         """The first candidate that passes, which is empty if the model needs nothing. Raises `NoPlanError`."""
-        self._require_storable()
-        bare = None if self.graph.overflows() else self._attempt(Solution())
+        needed = any(value.mode in self.modes for value in self.graph.overflows())
+        bare = None if needed else self._attempt(Solution())
         if bare and not bare.failure:
             return bare
+        if self.skipped:
+            # An island can also cure an op that has no half-precision kernel.
+            skipped, goal, self.skipped = self.skipped, self.goal, {}
+            try:
+                return self._escalate(None)
+            except NoPlanError:
+                self.skipped, self.goal = skipped, goal
+                self.graph.values = [value for value in self.graph.values if value.mode in self.modes]
+        return self._escalate(bare)
+
+    def _escalate(self, bare: Attempt | None) -> Attempt:
+        self._require_storable()
         attempt = bare or self._attempt(self._solve())
         for _ in range(_ROUNDS):
             if not attempt.failure:
@@ -146,6 +160,10 @@ class Search:
 
     def _pruned(self, attempt: Attempt) -> Attempt:
         """Drop the added islands that verification does not miss, halving the groups that it does."""
+        if self.goal.islands and (self.goal.strict or self.goal.lift):
+            goal = replace(self.goal, strict=False, lift=False)
+            if not (plainer := self._attempt(solve(self.graph, goal))).failure:
+                attempt, self.goal = plainer, goal
         groups = [_roots(self.goal.islands)]
         for _ in range(_PRUNINGS if len(groups[0]) > 1 else 0):
             if not groups:
@@ -174,8 +192,11 @@ class Search:
     def _refusal(self, attempt: Attempt, failure: Verdict) -> str:
         with bind(self.bench.model, attempt.adjustments):
             departure = find_departure(self.bench, failure)
-        where = "outside the model" if departure is None else f"in {departure.module or 'the top module'}"
-        reason = f"no plan passed verification: {in_words(failure.mode)}, {failure.problem}. The fault starts {where}."
+        reason = f"no plan passed verification: {in_words(failure.mode)}, {failure.problem}. " + (
+            f"The fault starts in {departure.module or 'the top module'}."
+            if departure
+            else "No one module is at fault."
+        )
         others = [mode for mode in self.modes if mode != failure.mode]
         if others and not self._check(attempt.adjustments, failure.batch, others[0]).problem:
             return f"{reason} {_try_only(others[0])}"

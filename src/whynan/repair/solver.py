@@ -15,7 +15,7 @@ from whynan.repair.graph import Graph, Value
 from whynan.repair.magnitudes import floor_log2
 
 # Costs per doubling, beside a knob's cost of about 1. An island costs more than any scaling, and less than an overflow.
-_PRECISION, _INEXACT, _GRADIENT, _COMFORT, _ISLAND, _BREACH = 12.0, 25.0, 50.0, 400.0, 2e4, 2e5
+_PRECISION, _INEXACT, _GRADIENT, _COMFORT, _TIGHT, _ISLAND, _BREACH = 12.0, 25.0, 50.0, 400.0, 1e4, 2e4, 2e5
 _WIDEST_SHIFT = 60
 _SECONDS = 20.0
 
@@ -149,10 +149,11 @@ def _bounds(value: Value, target: torch.dtype, goal: Goal, steepest: float) -> I
     top, tiny = torch.finfo(target).max, torch.finfo(target).tiny
     if peak := value.size.peak if goal.strict else value.demand:
         yield 1, floor_log2(top / (peak * goal.headroom)), _COMFORT
+        yield 1, floor_log2(top / (peak * goal.margin * 2)), _TIGHT
         yield 1, floor_log2(top / (peak * goal.margin)), _BREACH
     # What is small already may stay so, but no smaller.
-    yield -1, max(floor_log2(value.size.typical / (tiny * 32)), 0), _PRECISION
-    yield -1, max(floor_log2(value.size.typical / (tiny / 2)), 0), _BREACH
+    yield -1, max(floor_log2(value.typical / (tiny * 32)), 0), _PRECISION
+    yield -1, max(floor_log2(value.typical * (1 if goal.lift else value.dilution) / (tiny / 2)), 0), _BREACH
     if goal.lift:
         yield -1, floor_log2(value.size.peak / (tiny * 256)), _COMFORT
         yield -1, floor_log2(value.size.peak / tiny), _BREACH

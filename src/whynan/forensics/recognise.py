@@ -28,7 +28,13 @@ _PREAMBLE = re.compile(r"(?:\s+|(?:#|//)[^\n]*|/\*.*?\*/)*", re.DOTALL)
 _PYTHON = re.compile(r"^(?:import [\w.]+|from [\w.]+ import |\w+ = [\w.]*TrainingArguments\()", re.MULTILINE)
 _YAML_START = re.compile(r"""(?:---|%YAML|["']?[\w.-]+["']? *:(?:\s|$))""")
 _SETTING = re.compile(r"fp_?16|bf_?16|learning_rate|\blr\b|batch_size|zero_optimization|_eps|model_type")
-_LARGE_CONFIG = re.compile(r'"(?:[fb][pf]16|learning_rate|model_type|architectures|train_\w+)"\s*:')
+_SETTING_KEY = re.compile(r'"(?:fp16|bf16|adam_\w+|output_dir|model_type|architectures|train_\w*batch_size\w*)"\s*:')
+_METRIC_KEY = re.compile(r'(?:loss\w{0,12}|norm|lr|learning.rate)"\s*:', re.IGNORECASE)
+_JSON_LINE = re.compile(r'[^{]{0,80}\{\s*".*\}[\s,]*$')
+_PRINTED_METRICS = re.compile(r"\{'[^\n]*(?:loss|runtime)':")
+# A log's lines can pass for YAML, as in "node-1: {'loss': 2.3, 'learning_rate': 0.001}".
+_LOG_LINE = re.compile(r"""loss['"]: |iteration +\d+/|\[INFO\]| \.{5,} """)
+_LOG_SUFFIXES = (".log", ".out", ".err")
 _NOTHING = "it is no config, log or checkpoint that whynan knows"
 
 
@@ -109,77 +115,69 @@ def _pickled(path: Path) -> Reading:
 
 
 def _text(file: TextFile, named: bool) -> Reading:
+    """Try the formats that the beginning allows. Anything may open a log, so that is the last resort."""
     preamble = _PREAMBLE.match(file.head[:20_000])
     body = file.head[preamble.end() if preamble else 0 :]
-    if re.match(rf"(?:\[\s*){{{MAX_NESTING + 1}}}", body):
+    if re.match(rf'(?:\[\s*|\{{\s*"\w*"\s*:\s*){{{MAX_NESTING + 1}}}', body):
         raise too_deep()
-    suffixes = set(file.path.suffixes[-2:])
-    attempts = (
-        (_json, body.startswith("{") or re.match(r"\[\s*\{", body), {".json", ".yml", ".yaml"}),
-        (_script, ".py" in suffixes or _PYTHON.search(file.head), {".py"}),
-        (_yaml, suffixes & {".yml", ".yaml"} or _YAML_START.match(body), {".yml", ".yaml"}),
-    )
-    problem = None
-    for reader, likely, own_suffixes in attempts:
-        if not likely:
-            continue
+    if reading := _records(file, body):
+        return reading
+    suffix = next((suffix for suffix in reversed(file.path.suffixes) if suffix not in (".gz", ".bz2", ".xz")), "")
+    readers = {
+        _json: body.startswith("{") and not _PRINTED_METRICS.match(body),
+        _script: suffix == ".py" or _PYTHON.search(file.head),
+        _yaml: suffix in (".yml", ".yaml") or (_YAML_START.match(body) and not _LOG_LINE.search(body)),
+    }
+    problems: list[Unreadable] = []
+    for reader in (reader for reader, likely in readers.items() if likely):
         try:
             if reading := reader(file, body):
                 return reading
-            if suffixes & own_suffixes and reader is not _json:
+            if reader is _json or suffix in (".py", ".yml", ".yaml"):
                 raise Unrecognised("it holds no training settings that whynan knows")
-        except Unreadable as error:
-            if "log_history" in file.head or suffixes & own_suffixes & {".py", ".yml", ".yaml"}:
-                problem = error
-                break
-            if reader is _json or not suffixes & {".log", ".out", ".err", ".txt"}:
-                problem = problem or error
-    else:
-        if (problem is None or not _is_document(body)) and (reading := _log(file)):
+        except Unreadable as problem:
+            problems.append(problem)
+    try:
+        if suffix not in (".py", ".yml", ".yaml") and (reading := _log(file)):
             return reading
-    if problem and (named or "log_history" in file.head or _SETTING.search(file.head)):
-        raise problem
+    except Unreadable as problem:
+        if not problems or suffix in _LOG_SUFFIXES:
+            raise
+        problems.append(problem)
+    if problems and suffix not in _LOG_SUFFIXES and (named or _SETTING.search(file.head)):
+        raise problems[-1] if suffix in (".yml", ".yaml") else problems[0]
     raise Unrecognised(_NOTHING)
 
 
-def _is_document(body: str) -> bool:
-    """Whether this is one JSON object over many lines, as opposed to a log that happens to begin with a brace."""
-    return bool(re.match(r"\{\s*\n", body)) and not re.search(r"^\}\s*\n\s*\S", body, re.MULTILINE)
+def _records(file: TextFile, body: str) -> Reading | None:
+    """Metrics in JSON: Trainer's state, an array of records, or a record on each line."""
+    lines = [line for line in body.split("\n", 50)[:50] if line.strip()]
+    whole = sum(bool(_JSON_LINE.match(line)) for line in lines)
+    has_metrics = _METRIC_KEY.search(body)
+    state = body.startswith("{") and re.search(r"""["']log_history["']\s*:""", body)
+    array = re.match(r"\[\s*\{", body)
+    one_a_line = not re.match(r"\{\s*\n", body) and whole >= max(0.7 * (len(lines) - 1), 1 if has_metrics else 2)
+    if not (state or array or one_a_line) or (len(lines) == 1 and not (state or array) and _SETTING_KEY.search(body)):
+        return None
+    from whynan.forensics.logs.json_records import read_json_history, read_json_lines
+
+    if state:
+        return Reading(logs=read_json_history(file))
+    if logs := has_metrics and (read_json_history if array else read_json_lines)(file):
+        return Reading(logs=logs)
+    if len(lines) == 1 and not array:
+        return None
+    raise Unrecognised("its JSON records have no loss, gradient norm, learning rate or loss scale")
 
 
 def _json(file: TextFile, body: str) -> Reading | None:
-    first, _, rest = body.partition("\n")
-    if body.startswith("[") or re.search(r"""["']log_history["']\s*:""", body):
-        if body.startswith("[") and not re.search("loss|grad_norm", body, re.IGNORECASE):
-            return None
-        from whynan.forensics.logs.json_records import read_json_history
-
-        logs = read_json_history(file)
-        return Reading(logs=logs) if logs or body.startswith("{") else None
-    if re.match(r"\{'[^\n]*(loss|runtime)':", first):
-        return None
-    one_record = re.search(r'loss"\s*:', first) and not rest.strip()
-    if first.rstrip(", ").endswith("}") and (one_record or re.search(r"^\s*\{", rest, re.MULTILINE)):
-        from whynan.forensics.logs.json_records import read_json_lines
-
-        logs = read_json_lines(file) if re.search("loss|norm|lr|learning", body, re.IGNORECASE) else []
-        if not logs:
-            raise Unrecognised("it is JSON Lines with no loss, gradient norm, learning rate or loss scale")
-        return Reading(logs=logs)
-    if '"weight_map"' in body:
+    if re.search(r'"weight_map"\s*:', body):
         return _shard_index(file)
     text = file.whole("a config", MAX_CONFIG)
-    if len(text) > 2 * len(file.head) and not _LARGE_CONFIG.search(text):
-        raise Unrecognised(_NOTHING)
-    try:
-        root = parse_json(text)
-    except Unreadable:
-        if not set(file.path.suffixes) & {".yml", ".yaml"}:
-            raise
+    if len(text) > 2 * len(file.head) and not _SETTING_KEY.search(text):
         return None
-    if recipes := recipes_in(file.path, root):
-        return Reading(recipes)
-    raise Unrecognised("it is JSON with no training settings or metrics that whynan knows")
+    recipes = recipes_in(file.path, parse_json(text))
+    return Reading(recipes) if recipes else None
 
 
 def _shard_index(file: TextFile) -> Reading:
@@ -204,9 +202,6 @@ def _script(file: TextFile, body: str) -> Reading | None:
 def _yaml(file: TextFile, body: str) -> Reading | None:
     from whynan.forensics.configs.yaml_file import parse_yaml
 
-    # A log's lines can pass for YAML, as in "node-1: {'loss': 2.3, 'learning_rate': 0.001}".
-    if re.search(r"""loss['"]: |iteration +\d+/|\[INFO\]""", re.sub("#.*", "", body)) and ".y" not in file.path.name:
-        return None
     recipes = recipes_in(file.path, parse_yaml(file.whole("a config", MAX_CONFIG)))
     return Reading(recipes) if recipes else None
 

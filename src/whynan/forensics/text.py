@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bz2
 import codecs
+import functools
 import gzip
 import lzma
 import re
@@ -20,7 +21,7 @@ Progress = Callable[[Path, int, int], None]
 """Told the file, how many of its bytes have been read, and its size."""
 
 _HEAD = 1 << 17
-_BLOCK = MIB
+_BLOCK = 2 * MIB
 _COMPRESSIONS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh9": bz2.open,
@@ -32,16 +33,27 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_RESPELLINGS = (
+    (b"\0", b"\0", b""),
+    (b"\r", b"\r\n", b"\n"),
+    (b"\xef", codecs.BOM_UTF8, b""),
+    (b"\xc2", "\N{NO-BREAK SPACE}".encode(), b" "),
+    (b"\x92", "\N{MINUS SIGN}".encode(), b"-"),
+)
+_COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 _CONTROL = re.compile(r"[\x00-\x07\x0e-\x19\x1c-\x1f]")
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Whole lines of a file, the first of which has the number `line`."""
+    """Whole lines of a file in UTF-8, the first of which has the number `line`."""
 
-    text: str
+    data: bytes
     line: int
+
+    @functools.cached_property
+    def text(self) -> str:
+        return self.data.decode(errors="replace")
 
 
 class TextFile:
@@ -56,7 +68,7 @@ class TextFile:
         self._encoding = _encoding(start)
         head = start.decode(self._encoding, "replace")
         self._returns_end_lines = "\n" not in head.rstrip("\n") and "\r" in head and "%|" not in head
-        self.head = self._tidy(head)
+        self.head = self._tidy(head.encode()).decode(errors="replace")
         if len(_CONTROL.findall(self.head)) > len(self.head) / 50 or head.count("\0") > 0.9 * len(head):
             raise Unrecognised("it is binary, in no format that whynan reads")
         if not self.head.strip() and len(start) < _HEAD:
@@ -64,48 +76,47 @@ class TextFile:
 
     def whole(self, what: str, limit: int) -> str:
         """All of the text, unless it is longer than `limit`."""
-        parts, size = [], 0
-        for part in self._decoded():
-            parts.append(part)
-            size += len(part)
-            if size > limit:
+        data = bytearray()
+        for part in self._utf8():
+            data += part
+            if len(data) > limit:
                 raise too_large(what, limit)
         if self.cut_short:
             raise Unreadable("its compressed data is cut short")
-        return self._tidy("".join(parts))
+        return self._tidy(bytes(data)).decode(errors="replace")
 
     def chunks(self) -> Iterator[Chunk]:
         """The text in pieces that end where a line does. A progress bar's carriage returns are left in."""
-        rest, line = "", 1
-        for part in self._decoded():
+        rest, line = b"", 1
+        for part in self._utf8():
             # A final carriage return may be the first half of CRLF.
-            end = max(part.rfind("\n"), part.rfind("\r", 0, -1)) + 1
-            if len(rest) + (part.find("\n") + 1 or end or len(part)) > MAX_LINE:
+            end = part.rfind(b"\n") + 1 or part.rfind(b"\r", 0, -1) + 1
+            if len(rest) + (part.find(b"\n") + 1 or end or len(part)) > MAX_LINE:
                 raise Unreadable(f"line {line} is longer than the limit of {MAX_LINE // MIB} MiB")
             if not end:
                 rest += part
                 continue
-            text, rest = self._tidy(rest + part[:end]), part[end:]
-            yield Chunk(text, line)
-            line += text.count("\n")
+            data, rest = self._tidy(rest + part[:end]), part[end:]
+            yield Chunk(data, line)
+            line += data.count(b"\n")
         if rest:
             yield Chunk(self._tidy(rest), line)
 
-    def _tidy(self, text: str) -> str:
-        if "\r" in text:
-            text = text.replace("\r\n", "\n")
-            if self._returns_end_lines:
-                text = text.replace("\r", "\n")
-        if "\x1b" in text:
-            text = _COLOUR.sub("", text)
-        return text.replace("\0", "").replace("\ufeff", "").replace("\xa0", " ").replace("\u2212", "-")
+    def _tidy(self, data: bytes) -> bytes:
+        # Looking for one byte is many times faster than looking for several.
+        for telltale, written, meant in _RESPELLINGS:
+            if telltale in data:
+                data = data.replace(written, meant)
+        if self._returns_end_lines:
+            data = data.replace(b"\r", b"\n")
+        return _COLOUR.sub(b"", data) if b"\x1b" in data else data
 
-    def _decoded(self) -> Iterator[str]:
+    def _utf8(self) -> Iterator[bytes]:
         decoder = codecs.getincrementaldecoder(self._encoding)("replace")
         size = self.path.stat().st_size
         with self._open() as (raw, stream):
             while block := self._read(stream, _BLOCK):
-                yield decoder.decode(block)
+                yield block if self._encoding == "utf-8" else decoder.decode(block).encode()
                 if self._progress:
                     self._progress(self.path, raw.tell(), size)
 
@@ -118,15 +129,16 @@ class TextFile:
                 yield raw, stream
 
     def _read(self, stream: Any, size: int) -> bytes:
-        data = bytearray()
+        parts = []
         try:
-            while len(data) < size and (more := stream.read1(size - len(data))):
-                data += more
+            while size and (part := stream.read1(size)):
+                parts.append(part)
+                size -= len(part)
         except EOFError:
             self.cut_short = True
         except (gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
             raise Unreadable(f"its compressed data is corrupt ({error})") from None
-        return bytes(data)
+        return b"".join(parts)
 
 
 def _encoding(start: bytes) -> str:

@@ -12,8 +12,9 @@ from typing import IO, Any
 
 from whynan.forensics.refusals import MAX_TENSOR_INDEX, Unreadable, too_large
 
-_STANDARD_DATA_MODULES = {"argparse", "collections", "datetime", "decimal", "fractions", "pathlib", "types", "uuid"}
 _DATA_BUILDERS = re.compile(
+    r"(collections|datetime|decimal|fractions|uuid)\.\w+|pathlib\.(_local\.)?\w*Path|argparse\.Namespace"
+    r"|types\.SimpleNamespace|signal\.Signals|re\._compile|_?operator\.getitem|"
     r"(builtins|__builtin__)\.(set|frozenset|dict|list|tuple|slice|x?range|complex|bytes|bytearray|int|long|float"
     r"|str|bool|object|getattr)"
     r"|copy_?reg\._reconstructor|_codecs\.encode|functools\.partial|random\.Random"
@@ -126,6 +127,5 @@ def _builds_data(kind: str) -> bool:
     if _DATA_BUILDERS.fullmatch(kind):
         return True
     package, name = kind.partition(".")[0], kind.rpartition(".")[2]
-    if package in sys.stdlib_module_names or package == "__builtin__":
-        return package in _STANDARD_DATA_MODULES and name not in ("FunctionType", "CodeType", "FileType")
-    return name.lstrip("_")[:1].isupper()
+    standard = package in sys.stdlib_module_names or package == "__builtin__"
+    return not standard and name.lstrip("_")[:1].isupper()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from whynan.findings import Finding, Fix, Source
 from whynan.forensics.checkpoints.grouping import Checkpoint
@@ -57,6 +58,7 @@ def review_checkpoints(
     findings = [_poisoned(bad, advice)] if bad else []
     if low := [one for one in examined if one.scale is not None and not one.scale > 1]:
         findings.append(_low_scale(next((one for one in low if one.collapsed), low[0]), advice))
+    findings += _half_optimizer(checkpoints)
     if large := [one for one in examined if one.large and not one.poisoned]:
         findings.append(_beyond_float16(large[-1]))
     return findings, str(resume.path) if resume else None
@@ -95,6 +97,7 @@ def _is_intended(census: Census) -> bool:
     if census.inf:
         return False
     additive = census.zero > 0 and census.zero + census.minus_inf == tensor.count
+    additive &= census.minus_inf > 1 or tensor.count <= 4
     patterned = len(tensor.shape) > 1 and tensor.count / 5 <= census.minus_inf < tensor.count
     constant = tensor.count == 1 and not tensor.name.endswith(".bias")
     return additive or patterned or constant or "mask" in tensor.name.rpartition(".")[2].lower()
@@ -116,7 +119,7 @@ def _resume_point(examined: list[_Examined], bad: list[_Examined], failed_at: in
     preferences = (
         lambda c: not bad or c.path.parent == bad[0].checkpoint.path.parent,
         lambda c: c.step is not None,
-        lambda c: failed_at is None or (c.step or 0) < failed_at,
+        lambda c: failed_at is None or (c.step or 0) <= failed_at,
     )
     for preferred in preferences:
         clean = list(filter(preferred, clean)) or clean
@@ -178,6 +181,23 @@ def _low_scale(examined: _Examined, advice: str) -> Finding:
         evidence={"last": examined.scale},
         fixes=[Fix(advice)] if examined.collapsed else [],
     )
+
+
+def _half_optimizer(checkpoints: Sequence[Checkpoint]) -> list[Finding]:
+    moments = (t for c in checkpoints for part in c.parts for t in part.tensors if t.name.endswith("exp_avg_sq"))
+    return [
+        Finding(
+            "warning",
+            "half_optimizer",
+            "Adam's state was saved in float16, so its arithmetic ran there. Small squared gradients and the usual "
+            "eps of 1e-8 both round to 0, and the update divides by their sum.",
+            phase="optimizer",
+            dtype=tensor.dtype,
+            source=Source(str(tensor.file)),
+            fixes=[Fix("Keep the weights in float32, and get half precision from autocast.")],
+        )
+        for tensor in islice((tensor for tensor in moments if tensor.dtype == "float16"), 1)
+    ]
 
 
 def _beyond_float16(examined: _Examined) -> Finding:

@@ -20,7 +20,7 @@ _FLOATS = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
 }
-_ALWAYS_FINITE = ("I", "U", "BOOL", "F4", "F6")
+_ALWAYS_FINITE = ("I", "U", "BOOL", "F4", "F6_")
 
 
 def is_safetensors(start: bytes) -> bool:

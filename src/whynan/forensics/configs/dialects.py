@@ -11,6 +11,7 @@ from whynan.forensics.configs.tree import Setting
 
 FLOAT16 = {"fp16", "float16", "torch.float16", "half", "torch.half"}
 BFLOAT16 = {"bf16", "bfloat16", "torch.bfloat16"}
+MASTER_WEIGHTS = re.compile(r"deepspeed|peft|lora|apex|fsdp", re.IGNORECASE)
 
 _NEOX_KEYS = (
     "pipe_parallel_size model_parallel_size train_iters lr_decay_style lr_decay_iters pos_emb no_weight_tying "
@@ -62,6 +63,15 @@ def dialect_of(root: Setting) -> Dialect | None:
     if has("train_batch_size gradient_clipping"):
         return "deepspeed"
     return "model" if any(map(_NORM_EPS.fullmatch, root.children)) else None
+
+
+def keeps_master_weights(root: Setting) -> bool:
+    """Whether these Trainer arguments bring in something that trains a float32 copy of half-precision weights."""
+    return any(
+        MASTER_WEIGHTS.search(f"{name} {setting.word if name in ('adapter', 'finetuning_type') else ''}")
+        for name, setting in root.children.items()
+        if setting.value and setting.truth is not False and setting.word not in ("none", "[]") and name != "fsdp_config"
+    )
 
 
 def _search(path: Path, section: Setting, depth: int, seen: set[int]) -> Iterator[Recipe]:
@@ -163,6 +173,8 @@ def _trainer(recipe: Recipe, root: Setting) -> None:
     if not root.find("optimizer", "optimizer_type"):
         recipe.optimizer = recipe.optimizer or "adamw"
     recipe.warmup_fraction = root.find("warmup_ratio")
+    if not keeps_master_weights(root):
+        recipe.half_weights = _switch(root, "", "dtype torch_dtype", FLOAT16)
 
 
 def _other(recipe: Recipe, root: Setting) -> None:

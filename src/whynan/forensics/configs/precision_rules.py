@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from whynan.findings import Finding, Severity
-from whynan.forensics.configs.dialects import BFLOAT16, FLOAT16
+from whynan.forensics.configs.dialects import BFLOAT16, FLOAT16, keeps_master_weights
 from whynan.forensics.configs.recipe import Recipe, number, spelt
 
 _FLOAT16_ROUNDS_TO_ZERO = 2.0**-25
@@ -24,6 +24,7 @@ def joint_findings(recipes: Sequence[Recipe]) -> Iterator[Finding]:
     for model in (recipe for recipe in recipes if recipe.dialect == "model"):
         yield from _model_in_fp16(model, half[0] if half else None)
     for trainer in (recipe for recipe in recipes if recipe.dialect == "trainer"):
+        yield from _half_model(trainer, recipes)
         engines = [recipe for recipe in recipes if recipe.dialect == "deepspeed"]
         named = trainer.root.find("deepspeed")
         linked = [e for e in engines if named and Path(str(named.value)).name == e.path.name]
@@ -154,6 +155,21 @@ def _model_in_fp16(model: Recipe, training: Recipe | None) -> Iterator[Finding]:
         )
         fix = "Train in bf16. If the hardware has none, `whynan audit` tells whether this model survives float16."
         yield training.flag("warning", training.fp16, summary, fix, "bf16")
+
+
+def _half_model(trainer: Recipe, recipes: Sequence[Recipe]) -> Iterator[Finding]:
+    eps = number(trainer.eps) or 1e-8
+    plain = not (trainer.fp16 or trainer.bf16 or trainer.half_weights or keeps_master_weights(trainer.root))
+    if not plain or "adam" not in trainer.optimizer or eps > _FLOAT16_ROUNDS_TO_ZERO or trainer.eps is None:
+        return
+    for model in recipes:
+        if model.model_dtype and model.model_dtype.word in FLOAT16:
+            summary = (
+                f"{model.path} says that the weights are float16, where Adam's eps of {spelt(eps)} rounds to 0. "
+                "Trained as they are, the first update divides by zero."
+            )
+            yield trainer.flag("warning", trainer.eps, summary, "Load the model with dtype=torch.float32.", "float32")
+            return
 
 
 def _disagreement(trainer: Recipe, engine: Recipe, severity: Severity) -> Iterator[Finding]:

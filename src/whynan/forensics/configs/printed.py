@@ -24,6 +24,8 @@ _MOST_ARGUMENTS = 5000
 class PrintedArguments:
     """Collects arguments from the chunks of a log. After a restart, the newest value of each stands."""
 
+    markers = (b" .....", _TRAINER_START.encode())
+
     def __init__(self) -> None:
         self._dotted: dict[str, Setting] = {}
         self._trainer: dict[str, Setting] = {}

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from whynan.forensics.configs.dialects import FLOAT16, dialect_of, read_as
+from whynan.forensics.configs.dialects import FLOAT16, MASTER_WEIGHTS, dialect_of, read_as
 from whynan.forensics.configs.recipe import Recipe
 from whynan.forensics.configs.tree import Setting, child_key
 from whynan.forensics.refusals import Unreadable, too_deep
@@ -19,8 +19,6 @@ from whynan.forensics.refusals import Unreadable, too_deep
 _TRAINER_CALL = re.compile(r"\w*TrainingArguments|(SFT|DPO|GRPO|KTO|ORPO|CPO|RLOO|Reward)Config")
 _OPTIMIZER_CALL = re.compile(r"(Fused|DeepSpeedCPU|Paged|N|R)?Adam(W|ax)?(8bit|32bit)?|SGD|RMSprop|Adagrad|Lion")
 _MODEL_CALL = re.compile(r"[A-Z]\w*Config")
-# These keep float32 copies of the weights that they train.
-_MASTER_WEIGHTS = re.compile(r"deepspeed|peft|lora|apex|fsdp", re.IGNORECASE)
 _ARITHMETIC: dict[type, Callable[[float, float], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -42,7 +40,7 @@ def read_script(path: Path, text: str) -> list[Recipe]:
         raise too_deep() from None
     script = _Script(path, list(ast.walk(module)))
     recipes = [*script.calls(), *script.dictionaries(), *script.defaults()]
-    if not _MASTER_WEIGHTS.search(text):
+    if not MASTER_WEIGHTS.search(text):
         half_weights = script.half_weights()
         for recipe in recipes:
             recipe.half_weights = half_weights

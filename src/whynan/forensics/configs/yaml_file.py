@@ -24,6 +24,8 @@ def parse_yaml(text: str) -> Setting:
             if isinstance(event, yaml.SequenceStartEvent):
                 _node(event, events, {}, "", 1, 0)
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in (error.problem or ""):
+            raise too_deep() from None
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise Unreadable(f"the YAML is broken at line {line}: {error.problem}") from None
     except yaml.YAMLError as error:

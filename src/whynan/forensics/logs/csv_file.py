@@ -5,13 +5,16 @@ from __future__ import annotations
 import csv
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from whynan.forensics.logs.buffer import MARGIN, Buffer
+from whynan.forensics.logs.lines import Lines
 from whynan.forensics.logs.metrics import assign, is_training_log
-from whynan.forensics.logs.series import ABSENT, Collector, Rows, Series, given
-from whynan.forensics.logs.table import point_rows, table_rows
+from whynan.forensics.logs.series import ABSENT, Collector, Floats, Mask, Rows, Series, given, make_rows
+from whynan.forensics.logs.table import in_line_order, point_rows, table_rows
 from whynan.forensics.refusals import Unreadable
 from whynan.forensics.text import TextFile
 
@@ -64,14 +67,14 @@ def find_layout(file: TextFile) -> Layout | None:
 def read_csv(file: TextFile, layout: Layout) -> list[Series]:
     collector = Collector()
     for chunk in file.chunks():
-        first = max(chunk.line, layout.line + 1)
-        lines = chunk.text.split("\n")[first - chunk.line :]
-        last = lines.pop() if lines else ""
-        if lines:
-            quick = _quick_rows(lines, first, layout)
-            collector.add(_careful_rows(lines, first, layout) if quick is None else quick)
-        if last and len(next(_cells([last], layout.delimiter))) >= len(layout.header):
-            collector.add(_careful_rows([last], first + len(lines), layout, unfinished=True))
+        lines = Lines.of(chunk)
+        lines = lines.where(lines.numbers > layout.line)
+        # Only the last chunk can end within a line, and then perhaps within a number.
+        unfinished = not chunk.data.endswith((b"\n", b"\r"))
+        if unfinished and lines and len(next(_cells(lines.texts(), layout.delimiter))) < len(layout.header):
+            break
+        quick, done = _quick_rows(lines, layout)
+        collector.add(in_line_order(quick, _careful_rows(lines.where(~done), layout, unfinished)))
     return collector.series(file.path)
 
 
@@ -104,25 +107,36 @@ def _cells(lines: list[str], delimiter: str) -> Iterator[list[str]]:
                 yield []
 
 
-def _quick_rows(lines: list[str], first: int, layout: Layout) -> Rows | None:
-    """The rows, if every cell that matters is a plain number."""
-    if layout.decimal_comma or layout.name is not None or not lines[0].strip():
-        return None
-    delimiter = layout.delimiter.strip(" ") or None
-    places = list(layout.places.values())
-    try:
-        table = np.loadtxt(lines, delimiter=delimiter, usecols=places, comments=None, quotechar='"', ndmin=2)
-    except ValueError:
-        return None
-    if len(table) != len(lines):
-        return None
-    return table_rows(np.arange(first, first + len(lines)), dict(zip(layout.places, table.T, strict=True)))
+def _quick_rows(lines: Lines, layout: Layout) -> tuple[Rows, Mask]:
+    """The rows in which every cell that matters is empty or a plain number, and which lines those are."""
+    delimiter, width = layout.delimiter.encode(), len(layout.header)
+    done = (lines.count(delimiter) == width - 1) & ~lines.has(b'"')
+    if layout.decimal_comma:
+        done &= ~lines.has(b".")
+        lines = replace(lines, buffer=Buffer(lines.buffer.data[MARGIN:-MARGIN].replace(b",", b".")))
+    if layout.name is not None or not done.any() or (layout.decimal_comma and delimiter == b","):
+        return make_rows(0), np.zeros(len(lines), bool)
+    regular = lines.where(done)
+    after = regular.locate(delimiter)[1].reshape(len(regular), width - 1)
+    bounds = np.column_stack([regular.starts, after, regular.ends + 1])
+    columns, plain = {}, np.ones(len(regular), bool)
+    for column, place in layout.places.items():
+        start, end = bounds[:, place], bounds[:, place + 1] - 1
+        values, reached = lines.buffer.numbers(start)
+        columns[column] = np.where(start == end, ABSENT, values)
+        plain &= (start == end) | (given(values) & (reached == end))
+    done[done] = plain
+    return _rows(regular.numbers[plain], {column: values[plain] for column, values in columns.items()}), done
 
 
-def _careful_rows(lines: list[str], first: int, layout: Layout, unfinished: bool = False) -> Rows:
+def _rows(numbers: ArrayLike, columns: dict[str, Floats]) -> Rows:
+    return table_rows(numbers, columns, ~given(columns["loss"]) if "loss" in columns else None)
+
+
+def _careful_rows(lines: Lines, layout: Layout, unfinished: bool) -> Rows:
     numbers, names, table = [], [], []
     width = max(*layout.places.values(), layout.name or 0) + 1
-    for line, cells in enumerate(_cells(lines, layout.delimiter), first):
+    for line, cells in zip(lines.numbers.tolist(), _cells(lines.texts(), layout.delimiter), strict=True):
         cells += [""] * (width - len(cells))
         values = [_number(cells[place], layout.decimal_comma) for place in layout.places.values()]
         if None in values:
@@ -140,7 +154,7 @@ def _careful_rows(lines: list[str], first: int, layout: Layout, unfinished: bool
         meanings = {name: column for column, name in assign(dict.fromkeys(names)).items()}
         points = zip(names, columns["step"], columns["value"], numbers, strict=True)
         return point_rows((meanings[name], step, value, line) for name, step, value, line in points if name in meanings)
-    return table_rows(numbers, columns, ~given(columns["loss"]) if "loss" in columns else None)
+    return _rows(numbers, columns)
 
 
 def _number(cell: str, decimal_comma: bool) -> float | None:

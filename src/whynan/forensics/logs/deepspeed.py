@@ -2,50 +2,49 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 import numpy as np
 
-from whynan.forensics.logs.lines import NUMBER, Lines, field, to_floats
-from whynan.forensics.logs.series import ABSENT, FATAL, HESITATING, Collector, Floats, Mask, Series, given, make_rows
+from whynan.forensics.logs.lines import Lines
+from whynan.forensics.logs.series import (
+    ABSENT,
+    FATAL,
+    HELD,
+    HESITATING,
+    Collector,
+    Floats,
+    Mask,
+    Series,
+    given,
+    make_rows,
+)
 
-_ITERATION = field(r"Grad overflow on iteration:? (\d+)")
-_SCALE_BEFORE = field(r"(?m)loss scale(?: from| at| of:) ([\d.e+-]+)(?: to |,|$)")
-_ATTEMPTED = field(r"loss scale: ([\d.e+-]+),")
-_REDUCED = field(r"(?:reducing|hysteresis) to ([\d.e+-]+)")
-_RANK = field(r"Rank (\d+)")
-_LAUNCHER_PREFIX = field(r"(?m)^(\[[a-z]*\d+(?:,\d+)?\]|[ \w.-]{1,40}(?=: )|)")
-_TIME = field(r" (\d\d:\d\d:\d\d[,.]\d+)")
-_STEP = field(r"step=(\d+), skipped=\d+,")
-_SKIPPED = field(r"skipped=(\d+),")
-_RATE = field(rf"lr=\[(?:np\.float\d+\(|tensor\()?{NUMBER}[]),]")
-_PIPELINE_STEP = field(r"steps: (\d+) loss: ")
-_PIPELINE_LOSS = field(rf" loss: {NUMBER} ")
-_GAVE_UP = "already at minimum"
+_LAUNCHER_PREFIX = re.compile(rb"(\[[a-z]*\d+(?:,\d+)?\]|[ \w.-]{1,40}(?=: ))")
 
 
 class ProgressReader:
     """`step=10, skipped=4, lr=[...]`, and the pipeline engine's `steps: 10 loss: 9.8`."""
 
-    markers = ("skipped=", "iter time (s)")
-
     def __init__(self) -> None:
         self._counts = Collector()
         self._losses = Collector()
 
-    def feed(self, lines: Lines, text: str) -> None:
-        counts, losses = (lines.containing(marker) for marker in self.markers)
+    def feed(self, lines: Lines) -> bool:
+        counts, losses = lines.containing(b", skipped="), lines.containing(b"iter time (s):")
         rows = make_rows(
             len(counts),
             line=counts.numbers,
-            step=counts.column(_STEP),
-            skipped_total=counts.column(_SKIPPED),
-            lr=counts.column(_RATE),
+            step=counts.column(b"step=", closers=b","),
+            skipped_total=counts.column(b", skipped=", closers=b","),
+            lr=counts.column(b"lr=", closers=b"]),"),
         )
         # The line for step 0 is printed at start-up, also when a run resumes.
-        self._counts.add(rows[rows["step"] > 0])
-        step, loss = losses.column(_PIPELINE_STEP), losses.column(_PIPELINE_LOSS)
+        self._counts.add(rows[(rows["step"] > 0) & given(rows["skipped_total"])])
+        step, loss = losses.column(b"steps:"), losses.column(b"loss:")
         self._losses.add(make_rows(len(losses), line=losses.numbers, step=step, loss=loss)[given(step) & given(loss)])
+        return bool(losses)
 
     def series(self, path: Path) -> list[Series]:
         return [*self._counts.series(path), *self._losses.series(path)]
@@ -54,26 +53,25 @@ class ProgressReader:
 class OverflowReader:
     """One row for each skipped step, though every rank may report it, and in up to three lines."""
 
-    markers = ("Skipping step", "Grad overflow on", _GAVE_UP)
-
     def __init__(self) -> None:
         self._numbered = Collector()
         self._unnumbered = Collector()
         self._has_numbers = False
-        self._speaker: tuple[str, str] | None = None
+        self._rank: float | None = None
+        self._prefix: bytes | None = None
         self._recent = np.empty((0, 3))
         self._gave_up: int | None = None
 
-    def feed(self, lines: Lines, text: str) -> None:
-        if "Grad overflow on" in text:
+    def feed(self, lines: Lines) -> bool:
+        if len(lines.buffer.find(b"Grad overflow on")):
             self._iterations(lines)
-        if not self._has_numbers and "Skipping step" in text:
-            self._messages(lines.containing("Skipping step"))
-        if _GAVE_UP in text:
+        if not self._has_numbers and (skips := lines.containing(b"Skipping step")):
+            self._messages(skips.where(skips.has(b"OVERFLOW") | skips.has(b"verflow")))
+        if raised := lines.containing(b"scale already at minimum"):
             # A traceback quotes the source line too; only the exception itself counts.
-            raised = lines.containing(_GAVE_UP)
-            numbers = raised.numbers[~raised.has('"Current loss scale')]
+            numbers = raised.numbers[~raised.has(b'"Current loss scale')]
             self._gave_up = int(numbers[-1]) if len(numbers) else self._gave_up
+        return False
 
     def series(self, path: Path) -> list[Series]:
         found = (self._numbered if self._has_numbers else self._unnumbered).series(path, skips_only=True)
@@ -84,45 +82,48 @@ class OverflowReader:
         return found
 
     def _iterations(self, lines: Lines) -> None:
-        numbered = lines.has("Grad overflow on")
-        scaled = lines.has(" loss scale ") & ~lines.has("Increasing")
-        steps = lines.where(numbered).column(_ITERATION)
-        scales = lines.where(scaled).column(_SCALE_BEFORE)
-        places = np.flatnonzero(numbered)
-        if numbered[-1] and len(steps) > 1 and steps[-1] < steps[-2]:
-            steps[-1] = ABSENT  # the file ends within this number
-        # Of a step's copies, the first is followed by its own scale.
-        stated = np.flatnonzero(scaled)[given(scales)]
-        following = np.searchsorted(stated, places)
-        rows = make_rows(len(steps), line=lines.numbers[numbered], step=steps, skipped=1)
-        rows["scale"] = np.append(scales[given(scales)], ABSENT)[following]
-        kept = np.append(lines.where(scaled).has("hysteresis")[given(scales)], False)
-        rows["mark"][kept[following]] = HESITATING
-        self._has_numbers |= bool(given(steps).any())
-        self._numbered.add(rows[given(steps)])
+        steps = lines.column(b"Grad overflow on iteration:", b"Grad overflow on iteration ", closers=b"\n\r")
+        scales = lines.column(b"Reducing dynamic loss scale from", b"dynamic loss scale at", closers=b"t,")
+        scales = np.maximum(scales, lines.column(b"static loss scale of:", closers=b"\n\r"))
+        numbered, stated = np.flatnonzero(given(steps)), np.flatnonzero(given(scales))
+        # Of a step's copies from several ranks, the first is followed by its own scale.
+        following = np.searchsorted(stated, numbered)
+        rows = make_rows(len(numbered), line=lines.numbers[numbered], step=steps[numbered], skipped=1)
+        rows["scale"] = np.append(scales[stated], ABSENT)[following]
+        rows["mark"][np.append(lines.has(b"hysteresis")[stated], False)[following]] = HESITATING
+        self._has_numbers |= len(rows) > 0
+        self._numbered.add(rows)
 
     def _messages(self, lines: Lines) -> None:
-        lines = lines.where(lines.has("OVERFLOW") | lines.has("verflow"))
-        if not len(lines):
+        if not lines:
             return
-        speakers = list(zip(lines.words(_RANK), lines.words(_LAUNCHER_PREFIX), strict=True))
-        ranked = bool(speakers[0][0])
-        if ranked:
-            speakers = [(rank, "") for rank, _ in speakers]
-        self._speaker = self._speaker or speakers[0]
-        lines = lines.where(np.array([speaker == self._speaker for speaker in speakers]))
-        attempted, reduced = lines.column(_ATTEMPTED), lines.column(_REDUCED)
+        ranks = lines.column(b"Rank ")
+        self._rank = ranks[0] if self._rank is None else self._rank
+        lines = lines.where((ranks == self._rank) | ~given(ranks))
+        if lines and self._rank == ABSENT:
+            prefixes = lines.words(_LAUNCHER_PREFIX)
+            self._prefix = prefixes[0] if self._prefix is None else self._prefix
+            lines = lines.where(np.array(prefixes) == self._prefix)
+        attempted = lines.column(b"loss scale:", closers=b",")
+        reduced = lines.column(b"reducing to", b"hysteresis to")
         rows = make_rows(len(lines), line=lines.numbers, scale=attempted, skipped=1)
-        rows["mark"][lines.has("hysteresis")] = HESITATING
+        rows["mark"][given(attempted) & (attempted == reduced)] = HELD
+        rows["mark"][lines.has(b"hysteresis")] = HESITATING
         messages = np.concatenate([self._recent, np.column_stack([_seconds(lines), attempted, reduced])])
-        self._unnumbered.add(rows[~_echoes(messages, ranked)[len(self._recent) :]])
+        self._unnumbered.add(rows[~_echoes(messages, self._rank != ABSENT)[len(self._recent) :]])
         self._recent = messages[-256:]
 
 
 def _seconds(lines: Lines) -> Floats:
-    digits = to_floats("\n".join(lines.words(_TIME)).replace(":", "").replace(",", ".").split("\n"))[: len(lines)]
-    clock = np.maximum(digits, 0)
-    return np.where(given(digits), clock // 10_000 * 3600 + clock // 100 % 100 * 60 + clock % 100, np.nan)
+    """The time of day in the logger's `07:33:30,382] [INFO]`, or NaN."""
+    seconds = np.full(len(lines), np.nan)
+    for level in (b"] [INFO]", b"] [WARNING]"):
+        owners, places = lines.locate(level)
+        starts = places - len(level) - len(b"07:33:30,382")
+        timed = lines.buffer.spells(starts + 2, b":") & lines.buffer.spells(starts + 5, b":")
+        parts = ((0, 3600), (3, 60), (6, 1), (9, 0.001))
+        seconds[owners[timed]] = sum(lines.buffer.numbers(starts[timed] + at)[0].clip(0) * unit for at, unit in parts)
+    return seconds
 
 
 def _echoes(messages: Floats, ranked: bool) -> Mask:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -12,9 +11,10 @@ import numpy as np
 
 from whynan.forensics.configs.json_file import parse_json
 from whynan.forensics.configs.tree import to_data
+from whynan.forensics.logs.lines import Lines
 from whynan.forensics.logs.metrics import assign, is_training_log
-from whynan.forensics.logs.series import ABSENT, Collector, Floats, Rows, Series
-from whynan.forensics.logs.table import table_rows
+from whynan.forensics.logs.series import ABSENT, Collector, Floats, Rows, Series, given, make_rows
+from whynan.forensics.logs.table import in_line_order, table_rows
 from whynan.forensics.refusals import MAX_JSON_LOG, Unreadable, too_deep
 from whynan.forensics.text import TextFile
 
@@ -25,15 +25,7 @@ _BATCH = 20_000
 def read_json_lines(file: TextFile) -> list[Series]:
     reader = _RecordReader()
     for chunk in file.chunks():
-        lines = chunk.text.removesuffix("\n").split("\n")
-        records = None
-        with contextlib.suppress(ValueError, RecursionError):
-            records = json.loads(f"[{','.join(lines)}]")
-        numbers: Sequence[float] = range(chunk.line, chunk.line + len(lines))
-        if records is None or len(records) != len(lines) or set(map(type, records)) != {dict}:
-            found = list(_objects(lines, chunk.line))
-            numbers, records = [number for number, _ in found], [record for _, record in found]
-        reader.feed(records, numbers)
+        reader.feed_lines(Lines.of(chunk))
     return reader.series(file)
 
 
@@ -57,9 +49,9 @@ def read_json_history(file: TextFile) -> list[Series]:
     return reader.series(file)
 
 
-def _objects(lines: list[str], first: int) -> Iterator[tuple[int, Record]]:
+def _objects(lines: Lines) -> Iterator[tuple[int, Record]]:
     """The object on each line that has one. A line that was cut off has none."""
-    for number, line in enumerate(lines, first):
+    for number, line in zip(lines.numbers.tolist(), lines.texts(), strict=True):
         written = line[max(line.find("{"), 0) : line.rfind("}") + 1]
         try:
             record = json.loads(written) if written else None
@@ -96,14 +88,22 @@ class _RecordReader:
         self._trainer = trainer
 
     def feed(self, records: list[Record], lines: Sequence[float]) -> None:
-        if any(isinstance(value, dict) for record in (*records[:8], *records[-8:]) for value in record.values()):
-            records = [dict(_flattened(record, "", 3)) for record in records]
-        keys: set[str] = set().union(*records)
-        if "train_runtime" in keys:
-            keys.discard("train_loss")  # Trainer's average over the whole run
-        self._names = assign([*self._names.values(), *sorted(keys)])
-        if self._names:
-            self._rows.add(self._table(records, lines))
+        self._rows.add(in_line_order(make_rows(0), self._table(self._learn(records), lines)))
+
+    def feed_lines(self, lines: Lines) -> None:
+        """Flat objects with a numeric loss are read in bulk, by the names in one line of each shape."""
+        shapes = np.zeros(len(lines), bool)
+        shapes[np.unique(lines.count(b'":'), return_index=True)[1]] = shapes[:8] = True
+        self._learn([record for _, record in _objects(lines.where(shapes))])
+        labels = {column: json.dumps(name).encode() + b":" for column, name in self._names.items()}
+        columns = {column: lines.column(label) for column, label in labels.items()}
+        bulk = (lines.count(b"{") == 1) & lines.has(b"}") & given(columns.get("loss", np.array(ABSENT)))
+        for column, label in labels.items():
+            bulk &= given(columns[column]) | ~lines.has(label)
+        others = list(_objects(lines.where(~bulk)))
+        rows = self._table(self._learn([record for _, record in others]), [number for number, _ in others])
+        picked = {column: values[bulk] for column, values in columns.items()}
+        self._rows.add(in_line_order(table_rows(lines.numbers[bulk], picked) if picked else make_rows(0), rows))
 
     def series(self, file: TextFile) -> list[Series]:
         if not is_training_log(self._names):
@@ -111,7 +111,18 @@ class _RecordReader:
         like_trainer = self._names.get("lr") == "learning_rate" and "epoch" in self._names
         return self._rows.series(file.path, hides_nan=self._trainer or like_trainer)
 
+    def _learn(self, records: list[Record]) -> list[Record]:
+        """Take note of the names in `records`, and return them without nesting."""
+        records = [dict(_flattened(one, "", 3)) if dict in map(type, one.values()) else one for one in records]
+        keys: set[str] = set().union(*records)
+        if "train_runtime" in keys:
+            keys.discard("train_loss")  # Trainer's average over the whole run
+        self._names = assign([*self._names.values(), *sorted(keys)])
+        return records
+
     def _table(self, records: list[Record], lines: Sequence[float]) -> Rows:
+        if not self._names:
+            return make_rows(0)
         cells = {column: [record.get(name, ABSENT) for record in records] for column, name in self._names.items()}
         blank = np.array([cell is None for cell in cells["loss"]]) if None in cells.get("loss", ()) else None
         return table_rows(lines, {column: _floats(values) for column, values in cells.items()}, blank)

@@ -2,80 +2,89 @@
 
 from __future__ import annotations
 
-import functools
 import re
-from itertools import compress
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from whynan.forensics.logs.series import ABSENT, Floats, Mask
+from whynan.forensics.logs.buffer import MARGIN, Buffer, Places
+from whynan.forensics.logs.series import ABSENT, Floats, Mask, given
 from whynan.forensics.text import Chunk
 
-NUMBER = r"([-+.\w]+)"
 
-
-def field(pattern: str) -> re.Pattern[str]:
-    """A pattern with one group. It takes the rest of the line too, so it matches at most once in each."""
-    return re.compile(pattern + ".*")
-
-
-def to_floats(words: list[str]) -> Floats:
-    if words and words.count(words[0]) == len(words):
-        return np.full(len(words), _to_float(words[0]))
-    try:
-        return np.fromiter(map(float, words), np.float64, len(words))
-    except ValueError:
-        return np.fromiter(map(_to_float, words), np.float64, len(words))
-
-
-def _to_float(word: str) -> float:
-    try:
-        return float(word)
-    except ValueError:
-        return ABSENT
-
-
+@dataclass(frozen=True)
 class Lines:
-    """Lines, and the line number of each. Each redrawing of a progress bar is a line here, under one number."""
+    """Some of the lines in a buffer. Each redrawing of a progress bar is a line here, under its line's number."""
 
-    def __init__(self, texts: list[str], numbers: NDArray[np.int64]) -> None:
-        self.texts = texts
-        self.numbers = numbers
+    buffer: Buffer
+    starts: Places
+    ends: Places
+    numbers: Places
 
     @classmethod
     def of(cls, chunk: Chunk) -> Lines:
-        texts = chunk.text.split("\n")
-        numbers = np.arange(chunk.line, chunk.line + len(texts))
-        if "\r" in chunk.text:
-            numbers = np.repeat(numbers, [text.count("\r") + 1 for text in texts])
-            texts = chunk.text.replace("\r", "\n").split("\n")
-        return cls(texts, numbers)
+        buffer = Buffer(chunk.data)
+        ends = buffer.find(b"\n")
+        if b"\r" in chunk.data:
+            ends = np.sort(np.concatenate([ends, buffer.find(b"\r")]), kind="stable")
+        if not chunk.data.endswith((b"\n", b"\r")):
+            ends = np.append(ends, MARGIN + len(chunk.data))
+        numbers = chunk.line + np.cumsum(np.append(False, buffer.bytes[ends[:-1]] == ord("\n")))
+        return cls(buffer, np.append(MARGIN, ends[:-1] + 1), ends, numbers)
 
     def __len__(self) -> int:
-        return len(self.texts)
+        return len(self.starts)
 
-    @functools.cached_property
-    def joined(self) -> str:
-        return "\n".join(self.texts)
+    def texts(self) -> list[str]:
+        spans = zip(self.starts.tolist(), self.ends.tolist(), strict=True)
+        return [self.buffer.data[start:end].decode(errors="replace") for start, end in spans]
 
-    def has(self, marker: str) -> Mask:
-        return np.frombuffer(bytearray([marker in text for text in self.texts]), bool)
+    def words(self, pattern: re.Pattern[bytes]) -> list[bytes]:
+        """What `pattern` captures at the start of each line. This is the slow way."""
+        matches = map(pattern.match, [self.buffer.data] * len(self), self.starts.tolist(), self.ends.tolist())
+        return [match[1] if match else b"" for match in matches]
+
+    def count(self, word: bytes) -> Places:
+        return np.bincount(self.locate(word)[0], minlength=len(self))
+
+    def has(self, word: bytes) -> Mask:
+        return self.count(word) > 0
 
     def where(self, mask: Mask) -> Lines:
-        return self if mask.all() else Lines(list(compress(self.texts, mask.tolist())), self.numbers[mask])
+        return self if mask.all() else Lines(self.buffer, self.starts[mask], self.ends[mask], self.numbers[mask])
 
-    def containing(self, marker: str) -> Lines:
-        return self.where(self.has(marker))
+    def containing(self, word: bytes) -> Lines:
+        return self.where(self.has(word))
 
-    def words(self, pattern: re.Pattern[str]) -> list[str]:
-        """What a `field` captures in each line, or an empty string."""
-        found: list[str] = pattern.findall(self.joined)
-        if len(found) == len(self):
-            return found
-        if not found:
-            return [""] * len(self)
-        return [match[1] if match else "" for match in map(pattern.search, self.texts)]
+    def locate(self, word: bytes) -> tuple[Places, Places]:
+        """For each occurrence of `word` in these lines, the index of its line and the place after it."""
+        places = self.buffer.find(word) if len(self) else self.starts
+        if len(places) == len(self) and ((self.starts <= places) & (places < self.ends)).all():
+            return np.arange(len(self)), places + len(word)
+        if not len(places):
+            return places, places
+        owners = np.searchsorted(self.starts, places, "right") - 1
+        inside = (owners >= 0) & (places < self.ends[owners])
+        return owners[inside], places[inside] + len(word)
 
-    def column(self, pattern: re.Pattern[str]) -> Floats:
-        return to_floats(self.words(pattern))
+    def column(self, *labels: bytes, closers: bytes = b"") -> Floats:
+        """The first number after one of `labels` in each line, or ABSENT.
+
+        If there are `closers`, one of them must follow the number, which shows that it was not cut off.
+        """
+        column = np.full(len(self), ABSENT)
+        for label in labels:
+            owners, places = self.locate(label)
+            if not len(places):
+                continue
+            values, ends = self.buffer.numbers(places)
+            valid = given(values)
+            if closers:
+                following = self.buffer.bytes[ends]
+                following = np.where(following == ord(" "), self.buffer.bytes[ends + 1], following)
+                valid &= np.logical_or.reduce([following == closer for closer in closers])
+            valid &= ~given(column)[owners]
+            column[owners[valid][::-1]] = values[valid][::-1]
+            if given(column).all():
+                break
+        return column

@@ -120,7 +120,10 @@ def _hiding_zeros(series: Series) -> int | None:
     frozen = len(np.unique(norms)) <= 1
     if sudden and frozen and count >= (2 if series.hides_nan else 3):
         return start
-    return start if place == 0 and series.hides_nan and not len(norms) and count >= 3 else None
+    if len(norms) or not series.hides_nan:
+        return None
+    from_the_start = place == 0 and (count >= 3 or (after["lr"] == 0).all())
+    return start if from_the_start or (sudden and losses[:place].all()) else None
 
 
 def _zeros(series: Series) -> Iterator[Finding]:

@@ -1,43 +1,47 @@
-"""Lines from a hand-written loop, such as `step 120 | loss 2.31 | lr 3e-4`."""
+"""Lines from a training loop of the user's own, such as `step 120 | loss 2.31 | lr 3e-4`."""
 
 from __future__ import annotations
 
 import re
 from pathlib import Path
 
-from whynan.forensics.logs.lines import Lines, field
-from whynan.forensics.logs.series import Collector, Series, given, make_rows
+from whynan.forensics.logs.lines import Lines
+from whynan.forensics.logs.series import Collector, Floats, Series, given, make_rows
+from whynan.forensics.text import Chunk
 
-_VALUE = r" *[:= ] *(?:tensor\()?([-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))(?!\w)"
-_STEP = field(r"\b(?:global_step|step|iter|iteration) *[:= ] *\[?(\d+)")
-_LOSS = field(r"(?<![\w/])(?<!val )(?<!eval )(?<!test )(?<!valid )(?<!validation )(?:train[_/])?loss" + _VALUE)
-_RATE = field(r"\b(?:lr|learning[ _]rate)" + _VALUE)
-_NORM = field(r"grad[ _]norm" + _VALUE)
-_SCALE = field(r"loss[ _]scale" + _VALUE)
-_LONGEST = 500
+_OTHER_LOSS = re.compile(rb"(?:val|valid|validation|test|best|min|max) loss")
 _FEWEST_ROWS = 3
 
 
 class PlainReader:
-    markers = ("loss", "Loss")
-
     def __init__(self) -> None:
         self._rows = Collector()
 
-    def feed(self, lines: Lines, text: str) -> None:
-        lines = lines.containing("oss")
-        lines = Lines([re.sub(" +", " ", line[:_LONGEST].lower()) for line in lines.texts], lines.numbers)
-        lines = lines.where(given(lines.column(_STEP)))
+    def feed(self, lines: Lines) -> bool:
+        if not (lines := lines.where(lines.has(b"loss") | lines.has(b"Loss"))):
+            return False
+        spans = zip(lines.starts.tolist(), lines.ends.tolist(), strict=True)
+        text = b" " + b"\n ".join([lines.buffer.data[start:end] for start, end in spans]) + b"\n"
+        text = text.lower().translate(bytes.maketrans(b":=|,[]()\t", b" " * 9))
+        if any(word in text for word in (b"val", b"test", b"best", b"min ", b"max ")):
+            text = _OTHER_LOSS.sub(b"", text)
+        plain = Lines.of(Chunk(text, 0))
+
+        def column(*names: bytes) -> Floats:
+            return plain.column(*(b" " + name + b" " for name in names))
+
         rows = make_rows(
             len(lines),
             line=lines.numbers,
-            step=lines.column(_STEP),
-            loss=lines.column(_LOSS),
-            lr=lines.column(_RATE),
-            grad_norm=lines.column(_NORM),
-            scale=lines.column(_SCALE),
+            step=column(b"global_step", b"step", b"iter", b"iteration"),
+            loss=column(b"train_loss", b"train/loss", b"loss"),
+            lr=column(b"lr", b"learning_rate", b"learning rate"),
+            grad_norm=column(b"grad_norm", b"grad norm"),
+            scale=column(b"loss_scale", b"loss scale"),
+            epoch=column(b"epoch"),
         )
-        self._rows.add(rows[given(rows["loss"])])
+        self._rows.add(rows[given(rows["loss"]) & (given(rows["step"]) | given(rows["epoch"]))])
+        return False
 
     def series(self, path: Path) -> list[Series]:
         return [series for series in self._rows.series(path) if len(series.rows) >= _FEWEST_ROWS]

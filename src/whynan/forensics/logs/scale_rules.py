@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from whynan.findings import Finding
-from whynan.forensics.logs.series import FATAL, HESITATING, Mask, Series, given, trailing, usable
+from whynan.forensics.logs.series import FATAL, HELD, HESITATING, Mask, Series, given, trailing, usable
 from whynan.forensics.logs.wording import TRACE, amount, finding_at, plural, when
 
 _NO_SCALE_HELPS = f"No loss scale can cure this: the NaN or inf arises in the model itself. {TRACE}"
@@ -59,8 +59,9 @@ def _at_the_floor(series: Series) -> Finding | None:
     if not len(logged):
         return None
     top = trailing(scales[1:] <= scales[:-1])
+    kept = rows["mark"][-1] in (HESITATING, HELD)
     # A message gives the scale that failed, and the next one is half of that.
-    end = scales[-1] / 2 if series.skips_only and scales[-1] > 1 and rows["mark"][-1] != HESITATING else scales[-1]
+    end = scales[-1] / 2 if series.skips_only and scales[-1] > 1 and not kept else scales[-1]
     streak = _streak(series)
     if not gave_up:
         gradual = len(np.unique(scales[top:])) > 2 or streak < len(rows)
@@ -97,7 +98,7 @@ def _stuck(series: Series) -> Finding | None:
     scale = scales[-1]
     level = start + trailing((scales == scale) & (rows["mark"][start:] != HESITATING))
     skipped, at_level = rows["skipped"][start:].clip(0).sum(), rows["skipped"][level:].clip(0).sum()
-    if series.skips_only and not series.numbered and not 0 < scale <= 1:
+    if series.skips_only and not series.numbered and not 0 < scale <= 1 and not (rows["mark"][level:] == HELD).all():
         # The same message may recur once a window, for ever, in a healthy run.
         if not scale and skipped > _LONGEST_ROUTINE:
             summary = f"{plural(skipped, 'step')} were skipped for non-finite gradients, and none is seen to succeed."

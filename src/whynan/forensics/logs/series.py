@@ -21,7 +21,8 @@ ABSENT = -sys.float_info.max
 BLANK = 1.0  # the row has a place for the loss, and it is empty
 OMITTED = 2.0  # the framework left the loss out, as it does with a NaN
 HESITATING = 3.0  # a skipped step on which hysteresis kept the scale
-FATAL = 4.0  # the framework gave up, with the scale at its floor
+HELD = 4.0  # a skipped step after which the scale did not come down
+FATAL = 5.0  # the framework gave up, with the scale at its floor
 
 # `skipped` and `nans` count the steps since the row before; `printed` counts the logged rows that a row stands for.
 _COUNTS = ("skipped", "nans", "printed")

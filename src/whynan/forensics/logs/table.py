@@ -15,10 +15,19 @@ def table_rows(lines: ArrayLike, columns: Mapping[str, Floats], blank: Mask | No
     rows = make_rows(len(next(iter(columns.values()))), line=lines, **columns)
     if blank is not None:
         rows["mark"][blank & ~given(rows["eval_loss"])] = BLANK
-    if "skipped" in columns and _is_running_total(rows):
-        rows["skipped_total"], rows["skipped"] = rows["skipped"], ABSENT
     filled = np.logical_or.reduce([given(values) for values in columns.values()])
     return rows if filled.all() else rows[filled]
+
+
+def in_line_order(first: Rows, second: Rows) -> Rows:
+    """Two sets of rows from one chunk, as one."""
+    rows = first if len(first) else second
+    if len(first) and len(second):
+        rows = np.concatenate([first, second])
+        rows = rows[np.argsort(rows["line"], kind="stable")]
+    if _is_running_total(rows):
+        rows["skipped_total"], rows["skipped"] = rows["skipped"], ABSENT
+    return rows
 
 
 def point_rows(points: Iterable[tuple[str, float, float, float]]) -> Rows:
@@ -39,9 +48,11 @@ def point_rows(points: Iterable[tuple[str, float, float, float]]) -> Rows:
 
 def _is_running_total(rows: Rows) -> bool:
     """A column called "skipped" is a flag for its step, or the count so far."""
+    if not (rows["skipped"] > 0).any():
+        return False
     known = rows[given(rows["skipped"])]
     counts = known["skipped"]
-    if not len(counts) or not counts.any() or (counts[1:] < counts[:-1]).any():
+    if (counts[1:] < counts[:-1]).any():
         return False
     scales = known["scale"][counts > 0]
     falling = given(scales).all() and len(np.unique(scales)) > 2 and (scales[1:] <= scales[:-1]).all()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +23,8 @@ _STEP, _SUMMARY = 2, 5
 _VALUE = 1
 _TAG, _SIMPLE_VALUE, _TENSOR = 1, 2, 8
 _DTYPE, _CONTENT, _FLOATS, _DOUBLES = 1, 4, 5, 6
+# Nearly every event is a time, a step, and one tag with a float.
+_ONE_SCALAR = re.compile(rb"\t.{8}(?:\x10([\x80-\xff]{0,9}[\0-\x7f]))?\*[\0-\x7f]\n.\n(.)(.*)\x15(.{4})", re.DOTALL)
 _FLOAT_FORMATS = {1: "<f", 2: "<d"}
 
 
@@ -86,6 +89,9 @@ def _length(header: bytes) -> int | None:
 
 
 def _scalars(data: bytes) -> Iterator[tuple[str, float, float]]:
+    if (usual := _ONE_SCALAR.fullmatch(data)) and usual[2][0] == len(usual[3]):
+        yield usual[3].decode(errors="replace"), _varint(usual[1] or b"\0", 0)[0], struct.unpack("<f", usual[4])[0]
+        return
     event = dict(_fields(data))
     for number, item in _fields(event.get(_SUMMARY, b"")):
         value = dict(_fields(item)) if number == _VALUE else {}

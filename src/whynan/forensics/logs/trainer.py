@@ -2,83 +2,88 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 
 import numpy as np
 
-from whynan.forensics.logs.lines import Lines, field
-from whynan.forensics.logs.series import ABSENT, Collector, Floats, Rows, Series, given, make_rows
+from whynan.forensics.logs.lines import Lines
+from whynan.forensics.logs.series import ABSENT, Collector, Floats, Mask, Rows, Series, given, make_rows
 
-_BAR = re.compile(r"%\|[^|]*\| *(\d+)/\d+ \[")
-_BAR_REACH = 4
-
-
-def _entry(name: str, quote: str) -> re.Pattern[str]:
-    return field(rf"{name}{quote}: ?(?:tensor\(|np\.float\d+\(|['\"]|)([-+.\w]+)")
+_AFTER, _BEFORE = 0, -1
 
 
 class TrainerReader:
-    markers = ("loss':", 'loss":')
-
     def __init__(self) -> None:
         self._rows = Collector()
-        self._numbered = True
+        self._sides = [_AFTER, _BEFORE]
 
-    def feed(self, lines: Lines, text: str) -> None:
-        quote = "'" if "loss':" in text else '"'
-        marker = f"loss{quote}:"
-        chosen = np.frombuffer(bytearray([marker in line and "}" in line for line in lines.texts]), bool)
-        records = lines.where(chosen)
+    def feed(self, lines: Lines) -> bool:
+        quotes = [quote for quote in (b"'", b'"') if len(lines.buffer.find(b"loss" + quote + b":"))]
+        if not quotes:
+            return False
+        records = lines.where(lines.has(b"loss" + quotes[0] + b":") & lines.has(b"}"))
 
-        def column(name: str) -> Floats:
-            return records.column(_entry(name, quote))
-
-        def rare(name: str) -> Floats | float:
-            return column(name) if name in records.joined else ABSENT
+        def column(*keys: bytes) -> Floats:
+            return records.column(*(quotes[0] + key + quotes[0] + b":" for key in keys))
 
         rows = make_rows(
             len(records),
             line=records.numbers,
-            loss=column(quote + "loss"),
-            grad_norm=column("grad_norm"),
-            lr=column("learning_rate"),
-            epoch=column("epoch"),
-            eval_loss=rare("eval_loss"),
-            scale=rare("loss_scale"),
-            step=rare(quote + "step") if quote + "step" in records.joined else rare("global_step"),
+            step=column(b"global_step", b"step"),
+            epoch=column(b"epoch"),
+            loss=column(b"loss"),
+            eval_loss=column(b"eval_loss"),
+            grad_norm=column(b"grad_norm"),
+            lr=column(b"learning_rate", b"lr"),
+            scale=column(b"loss_scale"),
         )
-        if "%|" in text and self._numbered and not given(rows["step"]).any():
-            self._number(rows, lines, np.flatnonzero(chosen))
+        if self._sides and not given(rows["step"]).any() and (bars := lines.containing(b"%|")):
+            self._number(rows, records, bars)
         wanted = given(rows["loss"]) | given(rows["eval_loss"])
         self._rows.add(rows if wanted.all() else rows[wanted])
+        return bool(wanted.any())
 
     def series(self, path: Path) -> list[Series]:
         found = self._rows.series(path, hides_nan=True)
         for series in found:
             steps, training = series.rows["step"], given(series.rows["loss"])
-            if not self._numbered or not given(steps[training]).any():
+            if not self._sides or not given(steps[training]).any():
                 steps[:] = ABSENT
         return found
 
-    def _number(self, rows: Rows, lines: Lines, places: np.typing.NDArray[np.intp]) -> None:
-        """Take each step from the progress bar before it, if the epochs confirm that this is the training bar."""
+    def _number(self, rows: Rows, records: Lines, bars: Lines) -> None:
+        """Take each step from the progress bar beside it, if the epochs confirm that this is the training bar.
+
+        tqdm redraws the bar after a printed line, and the one before may lag. Other loggers print after the bar.
+        """
         training = given(rows["loss"])
-        steps = np.array([_bar_before(lines.texts, place) for place in places[training].tolist()])
-        known = given(steps)
-        if known.sum() < 2:
+        if training.sum() < 2:
             return
-        epochs = rows["epoch"][training][known]
-        if given(epochs).all() and steps[known].max() > steps[known].min() and known.mean() > 0.8:
-            expected = steps[known] * epochs.max() / steps[known].max()
-            if np.allclose(epochs, expected, rtol=0.01, atol=0.011):
-                rows["step"][training] = steps
-                return
-        self._numbered = False
+        counts = {side: _bar_counts(records, bars, side, training) for side in self._sides}
+        fits = {side: fit for side, steps in counts.items() if (fit := _fit(steps[training], rows["epoch"][training]))}
+        self._sides = sorted(fits, key=fits.__getitem__, reverse=True)[:1]
+        if self._sides:
+            rows["step"] = counts[self._sides[0]]
 
 
-def _bar_before(texts: list[str], place: int) -> float:
-    for text in reversed(texts[max(place - _BAR_REACH, 0) : place + 1]):
-        if match := _BAR.search(text):
-            return float(match[1])
-    return ABSENT
+def _bar_counts(records: Lines, bars: Lines, side: int, wanted: Mask) -> Floats:
+    nearest = (np.searchsorted(bars.starts, records.starts, "right") + side).clip(0, len(bars) - 1)
+    distance = bars.numbers[nearest] - records.numbers
+    close = wanted & ((distance == 1) if side == _AFTER else (distance == 0) | (distance == -1))
+    chosen = np.zeros(len(bars), bool)
+    chosen[nearest[close]] = True
+    counts = np.full(len(bars), ABSENT)
+    counts[chosen] = bars.where(chosen).column(b"|", closers=b"/")
+    return np.where(close, counts[nearest], ABSENT)
+
+
+def _fit(steps: Floats, epochs: Floats) -> tuple[int, float] | None:
+    """How well `steps` pass for those logged: round numbers first, then proportion to the epochs. None if not at all."""
+    known = given(steps) & given(epochs)
+    steps, epochs = steps[known], epochs[known]
+    if known.mean() < 0.8 or not 0 < steps.min() < steps.max() < 2**53 or not np.isfinite(epochs).all():
+        return None
+    misses = np.abs(epochs - steps * (epochs.max() / steps.max()))
+    if (misses > 0.011 + 0.01 * epochs).any():
+        return None
+    return int(np.gcd.reduce(steps.astype(np.int64))), -float(misses.mean())

@@ -3,17 +3,280 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
+from whynan.patching import patched
+
 __all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
 
 _C: Any = torch._C
+F = TypeVar("F", bound=Callable[..., Any])
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+# Dispatch modes
+
+
+class Observer(TorchDispatchMode):
+    """A dispatch mode that can come and go at any time: it sits below the user's modes, lowest `layer` first."""
+
+    layer = 0
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's wrapper costs a microsecond per op; subclasses use `never_compiled` instead
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or torch.compile would leave every function that it meets here eager for good
+
+    def insert(self) -> None:
+        modes = _pop_modes()
+        below = sum(isinstance(mode, Observer) and mode.layer <= self.layer for mode in modes)
+        _push_modes([*modes[:below], self, *modes[below:]])
+
+    def withdraw(self) -> None:
+        _push_modes([mode for mode in _pop_modes() if mode is not self])
+
+    @contextmanager
+    def inserted(self) -> Iterator[None]:
+        self.insert()
+        try:
+            yield
+        finally:
+            self.withdraw()
+
+
+def _pop_modes() -> list[Any]:
+    return [_C._pop_torch_dispatch_stack(None) for _ in range(mode_count())][::-1]
+
+
+def _push_modes(modes: Sequence[Any]) -> None:
+    for mode in modes:
+        _C._push_on_torch_dispatch_stack(mode)
+
+
+@contextmanager
+def modes_removed() -> Iterator[None]:
+    """Take every dispatch mode off this thread's stack. Tensor subclasses keep working."""
+    modes = _pop_modes()
+    try:
+        yield
+    finally:
+        _push_modes(modes)
+
+
+mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+unobserved: Callable[[], AbstractContextManager[None]] = _C._DisableTorchDispatch
+without_torch_function: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+
+
+def in_transform() -> bool:
+    """Whether tensors here are stand-ins of `torch.func`, `torch.jit.trace` or a fake mode."""
+    return bool(
+        _C._are_functorch_transforms_active()
+        or _C._get_tracing_state()
+        or _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE)
+    )
+
+
+# Ops
+
+
+def schema(op: Any) -> Any:
+    """The schema of an op, or None for a higher-order operator."""
+    return getattr(op, "_schema", None)
+
+
+def is_composite(op: Any) -> bool:
+    """Whether `op` is only a recipe of other ops. A mode meets those where autograd is off, as in inference mode."""
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return bool(op.namespace == "aten" and has("CompositeImplicitAutograd") and not has("CPU"))
+
+
+def run_composite(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Run a composite op's own recipe from inside a mode, with autocast as it would be without the mode."""
+    recipe = functools.partial(op._op_dk, _C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    devices = [device for device in ("cpu", "cuda") if _autocast_on_entry(device)]
+    if not devices or _C._dispatch_has_kernel_for_dispatch_key(op.name(), f"Autocast{devices[0].upper()}"):
+        return recipe()
+    with torch.overrides.enable_reentrant_dispatch():
+        return recipe()
+
+
+def _autocast_on_entry(device: str) -> bool:
+    with torch.overrides.enable_reentrant_dispatch():
+        return torch.is_autocast_enabled(device)
+
+
+# Tensors
+
+raw_storage_address: Callable[[torch.Tensor], int] = _C._storage_address
+foreach_norm: Callable[..., Sequence[torch.Tensor]] = torch._foreach_norm
+foreach_copy: Callable[..., Any] = torch._foreach_copy_
+flatten_tensors: Callable[[Sequence[torch.Tensor]], torch.Tensor] = _C._nn.flatten_dense_tensors
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A number that grows with each in-place write, or -1 for an inference tensor."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def stored_values(tensor: Any) -> torch.Tensor | None:
+    """The dense tensor that holds this rank's values of `tensor`, or None if there is none to read."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        held = (getattr(tensor, name, None) for name in ("_local_tensor", "_values", "elem"))
+        inner = next((part for part in held if isinstance(part, torch.Tensor)), None)
+        return None if inner is None else stored_values(inner)
+    if tensor.is_meta or tensor.is_mkldnn or tensor._is_zerotensor():
+        return None
+    if tensor.layout == torch.strided and not tensor.is_nested:
+        return tensor  # type: ignore[no-any-return]
+    with unobserved():
+        return tensor._values() if tensor.is_sparse else tensor.detach().values()  # type: ignore[no-any-return]
+
+
+def is_distributed(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
+def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+
+
+# Autograd
+
+next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+current_node: Callable[[], Any] = _C._current_autograd_node
+graph_task: Callable[[], int] = _C._current_graph_task_id
+CUSTOM_APPLY = torch.autograd.Function.apply.__code__
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def custom_function(node: Any) -> type | None:
+    """The `torch.autograd.Function` that made `node`, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def multiplier(node: Any) -> torch.Tensor | None:
+    """The constant that the product behind `node` multiplied by."""
+    if node.name() != "MulBackward0":
+        return None
+    first, second = (earlier is not None for earlier, _ in node.next_functions)
+    name = "other" if first else "self"
+    if first == second or getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", None):
+        return None  # unpacking through a hook could rerun a checkpointed forward
+    return getattr(node, f"_saved_{name}")  # type: ignore[no-any-return]
+
+
+def around_backward(wrap: Wrap) -> AbstractContextManager[None]:
+    """Wrap `run(outputs, gradients, retain_graph, create_graph, inputs, ...)`, behind `backward` and `grad`."""
+    return patched(torch.autograd, "_engine_run_backward", wrap)
+
+
+# Modules and optimizers
+
+
+def around_module_calls(wrap: Wrap) -> AbstractContextManager[None]:
+    """Wrap `call(module, *args, **kwargs)` for every module.
+
+    Hooks would be copied and pickled with the model, and they turn off torch's fused Transformer layers.
+    """
+    return patched(torch.nn.Module, "_call_impl", wrap)
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def scale_tensor(scaler: Any) -> torch.Tensor | None:
+    """A `GradScaler`'s scale, with no host synchronisation."""
+    return scaler._scale  # type: ignore[no-any-return]
+
+
+def overflow_flags(scaler: Any, optimizer: object) -> list[torch.Tensor]:
+    """What `GradScaler.unscale_` found on each device; empty if it has not been called in this step."""
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return list(state["found_inf_per_device"].values()) if state and state["stage"].name == "UNSCALED" else []
+
+
+def set_patience(group: Any, timeout: Any) -> None:
+    group._set_default_timeout(timeout)
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+# torch.compile
+
+_eval_frame = _C._dynamo.eval_frame
+
+
+def never_compiled(*, nor_callees: bool = False) -> Callable[[F], F]:
+    """Keep torch.compile from treating the function as a frame to compile."""
+
+    def mark(function: F) -> F:
+        action = _eval_frame._FrameAction
+        strategy = _eval_frame._FrameExecStrategy(action.SKIP, action.SKIP if nor_callees else action.DEFAULT)
+        _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+        return function
+
+    return mark
+
+
+compile_callback: Callable[[], object] = _eval_frame.get_eval_frame_callback
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has compiled anything in this process."""
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    return bool(frames and frames.output_codes.seen)
+
+
+@contextmanager
+def eager(on_compiled_call: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Run compiled code eagerly, and leave it compiled afterwards."""
+    from torch._dynamo import eval_frame
+
+    def noticing(choose: Callable[..., Any]) -> Callable[..., Any]:
+        def noticed(callback: object) -> Any:
+            if callback is not None:
+                on_compiled_call()
+            return choose(callback)
+
+        return noticed
+
+    with torch.compiler.set_stance("force_eager"), patched(eval_frame, "_callback_from_stance", noticing):
+        yield
+
+
+def frame_above(depth: int) -> FrameType:
+    """The frame `depth` calls above the caller."""
+    return sys._getframe(depth + 1)
+
+
+# Kernels
 
 
 @contextmanager
@@ -32,3 +295,8 @@ def around_kernels(wrappers: Mapping[str, Callable[..., Any]]) -> Iterator[None]
         yield
     finally:
         library._destroy()
+
+
+# Repair
+
+REPLICATE = "_replicate_for_data_parallel"  # the method by which `DataParallel` copies a module for each device

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 Severity = Literal["error", "warning", "note"]
 Phase = Literal["init", "data", "forward", "backward", "optimizer"]
@@ -89,3 +89,19 @@ class Finding:
     experiments: list[Experiment] = field(default_factory=list)
     fixes: list[Fix] = field(default_factory=list)
     count: int = 1
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """What a repeat of this finding shares with it."""
+        place = self.source and (self.source.file, self.source.line)
+        return self.cause, self.phase, self.module, self.op, place, self.evidence.get("sign")
+
+    @property
+    def urgency(self) -> int:
+        """A sort key that puts errors first."""
+        return get_args(Severity).index(self.severity)
+
+    def __str__(self) -> str:
+        from whynan.render.terminal import finding_text
+
+        return finding_text(self)

@@ -1,0 +1,103 @@
+"""Proves a cause: the failing step, run again with one thing changed."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import nn
+
+from whynan.diagnosis.case import Setting
+from whynan.diagnosis.explain import Diagnosis
+from whynan.findings import Experiment, Finding, Fix, phrases
+from whynan.numerics import HALF, dtype_name
+
+TIME_BUDGET = 120.0
+_PRECISION_CAUSES = ("overflow", "eps_underflow", "domain", "unknown")
+
+
+@dataclass(frozen=True)
+class Change:
+    """What differs from the step as it ran. `gradient_factor` multiplies the gradient that backward starts from."""
+
+    gradient_factor: float = 1.0
+    precision: torch.dtype | None = None
+    in_float32: nn.Module | None = None
+    without_samples: tuple[int, ...] = ()
+
+
+class CannotRun(Exception):
+    """A rerun is not possible; the message says why."""
+
+
+class Repeatable(Protocol):
+    def fails(self, change: Change) -> bool:
+        """Whether the step still does harm. Raises `CannotRun`."""
+
+
+@dataclass(frozen=True)
+class _Trial:
+    name: str
+    change: Change
+    fix: str | None = None
+
+
+def prove(diagnosis: Diagnosis, step: Repeatable, setting: Setting, low: torch.dtype | None) -> None:
+    """Fill the finding's experiments, and add the fixes that they verify. `low` is the step's half precision."""
+    finding = diagnosis.finding
+    deadline = time.monotonic() + TIME_BUDGET
+    longest, verified = 0.0, []
+    for trial in _trials(diagnosis, setting, low):
+        started = time.monotonic()
+        try:
+            if started + longest > deadline:
+                raise CannotRun(f"the experiments' budget of {TIME_BUDGET:.0f} s is spent")
+            cured = not step.fails(trial.change)
+        except CannotRun as reason:
+            finding.experiments.append(Experiment(trial.name, "not_run", str(reason)))
+            continue
+        longest = max(longest, time.monotonic() - started)
+        finding.experiments.append(Experiment(trial.name, "cured" if cured else "fails"))
+        if cured and trial.fix is None:
+            return  # the step does not fail again, so nothing else would prove anything
+        if cured and trial.fix:
+            verified.append(Fix(trial.fix, verified=True))
+    _reconsider(finding)
+    finding.fixes += verified[:2]
+
+
+def _trials(diagnosis: Diagnosis, setting: Setting, low: torch.dtype | None) -> Iterator[_Trial]:
+    finding, scale = diagnosis.finding, setting.loss_scale
+    # A dynamic scale may be too high as well, which would hide a cure.
+    factor = 1 / scale if setting.dynamic_scale and finding.cause != "loss_scale" and scale > 1 else 1.0
+    if not setting.replayed:
+        yield _Trial("same step again", Change())
+    if scale > 1:
+        advice = "" if setting.dynamic_scale else "Run this step at loss scale 1"
+        yield _Trial("loss scale 1", Change(1 / scale), advice)
+    by_precision = finding.cause in _PRECISION_CAUSES
+    if low in HALF:
+        if diagnosis.module is not None and finding.module:
+            advice = f"Run {finding.module} in float32" * by_precision
+            yield _Trial("this module in float32", Change(factor, in_float32=diagnosis.module), advice)
+        for precision in (torch.bfloat16, torch.float32)[low == torch.bfloat16 :]:
+            name = dtype_name(precision)
+            yield _Trial(name, Change(factor, precision), f"Train in {name}" * by_precision)
+    if finding.samples:
+        rows = phrases.samples(finding.samples)
+        advice = f"Leave out {rows} of this batch" * (finding.cause != "divergence")
+        yield _Trial(f"without {rows}", Change(factor, without_samples=tuple(finding.samples)), advice)
+
+
+def _reconsider(finding: Finding) -> None:
+    """Let the outcomes decide where the op's values alone could not."""
+    outcome = {experiment.change: experiment.outcome for experiment in finding.experiments}
+    if finding.cause == "loss_scale" and outcome.get("loss scale 1") == "fails":
+        finding.summary += " The step also fails at loss scale 1, so the scale is not the only fault."
+    elif finding.cause == "overflow" and finding.phase == "backward" and outcome.get("loss scale 1") == "cured":
+        finding.cause = "loss_scale"
+    elif finding.cause in ("domain", "singular_gradient") and outcome.get("float32") == "cured":
+        finding.summary += f" The argument gets there by rounding in {finding.dtype}: in float32 it does not."

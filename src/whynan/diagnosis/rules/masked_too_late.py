@@ -1,0 +1,41 @@
+"""A value was masked out after use, so backward meets 0 x inf or 0 x NaN."""
+
+from __future__ import annotations
+
+from whynan.diagnosis.case import Case, Verdict
+from whynan.tracing.ops import CLAMPS, MAXIMA, MOVES
+from whynan.tracing.trail import Origin
+
+_SELECTING = MOVES | CLAMPS | MAXIMA | {None, "nansum", "relu", "nll_loss_forward", "nll_loss2d_forward"}
+
+
+def is_to_blame(origin: Origin) -> bool:
+    """Whether the masking is the fault, rather than what made the masked value.
+
+    It is not where the value went on through further layers, or was an accident that arithmetic happened to absorb.
+    """
+    earlier = origin.parent
+    if earlier is None or earlier.crossed_matmul or earlier.facts.masked_rows:
+        return False
+    if earlier.birth in ("loaded", "unwritten"):
+        return False
+    return earlier.birth != "computed" or earlier.absorbed_by in _SELECTING
+
+
+def judge(case: Case) -> Verdict | None:
+    origin = case.origin
+    if origin.birth != "saved" or origin.parent is None:
+        return None
+    earlier = origin.parent
+    made = f"that {earlier.label} had made" if earlier.birth == "computed" else "that it was given"
+    return Verdict(
+        "masked_too_late",
+        f"The forward pass computed with {earlier.census.kind} {made}, and dropped the result afterwards, so the loss "
+        f"is finite. The gradient of {origin.node or origin.label} still uses it, and a zero gradient times "
+        f"{earlier.census.kind} is NaN. {case.extent}",
+        [
+            "Mask before the op, not after: select the valid elements first (f(x[keep], y[keep])), "
+            "or give it a safe input (f(torch.where(keep, x, 1.0))) and then mask the result."
+        ],
+        {"forward_value": earlier.census.kind, "forward_op": earlier.label},
+    )

@@ -1,0 +1,20 @@
+"""Weights, buffers or optimizer state were not finite before training touched them."""
+
+from __future__ import annotations
+
+from whynan.diagnosis.case import STATE, Case, Verdict
+
+
+def judge(case: Case) -> Verdict | None:
+    origin = case.origin
+    is_state = origin.in_parameter or (case.harm.kind in STATE and not origin.in_batch)
+    given = origin.birth in ("constant", "imported", "unseen") and is_state and case.phase == "init"
+    if origin.birth != "loaded" and not given:
+        return None
+    what = f"The {case.harm}" if case.harm.kind in STATE else "A weight or a buffer"
+    how = "was loaded non-finite" if origin.birth == "loaded" else "was non-finite before this run computed anything"
+    return Verdict(
+        "poisoned_state",
+        f"{what} {how}. {case.extent}",
+        ["Start from an earlier checkpoint: `whynan check FOLDER` names the last clean one."],
+    )

@@ -1,0 +1,116 @@
+"""Questions about the values in a tensor, answered for every kind of tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from whynan import internals
+
+HALF = (torch.float16, torch.bfloat16)
+ORDINARY = frozenset((*HALF, torch.float32, torch.float64))
+
+
+@dataclass(frozen=True)
+class Census:
+    """How many of a tensor's values are not finite."""
+
+    size: int
+    nan: int = 0
+    positive_inf: int = 0
+    negative_inf: int = 0
+
+    @property
+    def bad(self) -> int:
+        return self.nan + self.positive_inf + self.negative_inf
+
+    @property
+    def kind(self) -> str:
+        return "NaN" if self.nan else "inf" if self.positive_inf else "-inf"
+
+    def __str__(self) -> str:
+        if self.size == 1:
+            return f"the value is {self.kind}"
+        kinds = [name for name, n in (("NaN", self.nan), ("inf", self.positive_inf), ("-inf", self.negative_inf)) if n]
+        return f"{self.bad:,} of {self.size:,} values {'is' if self.bad == 1 else 'are'} {' or '.join(kinds)}"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """Work on plain tensors unseen by autograd, dispatch modes and subclasses."""
+    with internals.unobserved(), internals.without_torch_function(), torch.no_grad():
+        yield
+
+
+def floats(value: Any) -> torch.Tensor | None:
+    """The dense real tensor that shares the floating-point values of `value`, or None if it has none."""
+    if not isinstance(value, torch.Tensor) or not (value.dtype.is_floating_point or value.dtype.is_complex):
+        return None
+    dense = internals.stored_values(value)
+    if dense is None or dense.numel() == 0 or "_x2" in str(dense.dtype):  # packed four-bit floats are all finite
+        return None
+    if dense.is_complex():
+        return torch.view_as_real(dense.conj() if dense.is_conj() else dense)
+    return dense
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """The tensors in nested lists, tuples, mappings and dataclasses."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from tensors_in(item)
+    elif hasattr(type(value), "keys") and hasattr(type(value), "values"):
+        yield from tensors_in(list(value.values()))
+    elif hasattr(type(value), "__dataclass_fields__"):
+        yield from tensors_in([getattr(value, name, None) for name in value.__dataclass_fields__])
+
+
+def readable(values: torch.Tensor) -> torch.Tensor:
+    """`values` in a dtype that reductions accept: float8 has none."""
+    return values if values.dtype in ORDINARY else values.float()
+
+
+def peak(values: torch.Tensor) -> float:
+    """The largest magnitude in a tensor from `floats`; NaN if it holds one."""
+    low, high = torch.aminmax(readable(values))
+    return max(float(high.item()), -float(low.item()))
+
+
+def is_finite(value: Any) -> bool:
+    dense = floats(value)
+    return dense is None or math.isfinite(peak(dense))
+
+
+def bad_mask(values: torch.Tensor) -> torch.Tensor:
+    """Where a tensor from `floats` is not finite. Several times quicker than `isfinite` on a CPU."""
+    values = readable(values)
+    return (values - values).isnan()
+
+
+def census(value: torch.Tensor, where: torch.Tensor | None = None) -> Census:
+    """Count the non-finite values of a tensor, or those of them at `where`."""
+    values = floats(value)
+    if values is None:
+        return Census(0)
+    bad = readable(values)[bad_mask(values) if where is None else where]
+    return Census(values.numel(), *(int(kind.sum()) for kind in (bad.isnan(), bad.isposinf(), bad.isneginf())))
+
+
+def address(tensor: torch.Tensor) -> int:
+    """The identity of a tensor's memory, which its views share; 0 if it has none."""
+    try:
+        return internals.raw_storage_address(tensor)
+    except (RuntimeError, NotImplementedError):
+        dense = internals.stored_values(tensor)
+        return 0 if dense is None else internals.raw_storage_address(dense)

@@ -1,0 +1,83 @@
+"""Qualified names of modules and of their tensors."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import nn
+
+from whynan import internals
+
+_WRAPPED = frozenset(("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"))
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    """Whether `module` only holds a model to run it, as DDP and the frameworks' engines do."""
+    return list(internals.children(module)) == ["module"] and not internals.own_parameters(module)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while is_wrapper(module) or "_orig_mod" in internals.children(module):
+        module = next(module.children())
+    return module
+
+
+def tidy(name: str) -> str:
+    """`name` without the levels that compiling, checkpointing and sharding add."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+
+
+class Names:
+    """Names modules within the given models, or else within the largest model in the process that holds them."""
+
+    def __init__(self, models: Iterable[nn.Module] = ()) -> None:
+        self._names: dict[int, str] = {}
+        self._tensors: dict[int, str] = {}
+        self._searched = False
+        for model in models:
+            self._learn(model)
+
+    def module(self, module: nn.Module | None) -> str | None:
+        if module is None:
+            return None
+        if id(module) not in self._names:
+            self._search()
+        return self._names.get(id(module)) or None
+
+    def tensor(self, tensor: torch.Tensor) -> str | None:
+        """The `state_dict` name of a parameter or buffer."""
+        if id(tensor) not in self._tensors:
+            self._search()
+        return self._tensors.get(id(tensor))
+
+    def _learn(self, model: nn.Module) -> None:
+        for path, module in unwrapped(model).named_modules():
+            self._names.setdefault(id(module), tidy(path))
+            for name, tensor in (internals.own_parameters(module) | internals.own_buffers(module)).items():
+                self._tensors.setdefault(id(tensor), tidy(f"{path}.{name}").lstrip("."))
+
+    def _search(self) -> None:
+        if self._searched:
+            return
+        self._searched = True
+        for model in _outermost_models():
+            self._learn(model)
+
+
+def holders(module: nn.Module) -> Iterator[nn.Module]:
+    """`module`, then the outermost models in the process that hold it."""
+    yield module
+    yield from (model for model in _outermost_models() if any(part is module for part in model.modules()))
+
+
+def _outermost_models() -> list[nn.Module]:
+    """Largest first."""
+    modules = [m for m in gc.get_objects() if issubclass(type(m), nn.Module) and "_modules" in vars(m)]
+    held = {id(child) for module in modules for child in module.children()}
+    tops = [module for module in modules if id(module) not in held]
+    # A bare list of models, made to hand their parameters to one optimizer, gives them no names.
+    tops = [model for top in tops for model in (top.children() if type(top) in _CONTAINERS else [top])]
+    return sorted(tops, key=lambda top: -sum(1 for _ in top.modules()))

@@ -1,0 +1,107 @@
+"""Where an op ran: its Python stack and its module, kept cheaply and spelt out only for a report."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sysconfig
+import weakref
+from collections.abc import Iterator, Sequence
+from types import CodeType, FrameType
+
+import torch
+
+from whynan import internals
+from whynan.findings import Source
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_WHYNAN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_DEMO = os.path.join(_WHYNAN, "demo") + os.sep
+_DATA_LOADING = os.path.join(_TORCH, "utils", "data") + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_LAUNCHER = os.path.join(_WHYNAN, "launch") + os.sep
+_LONGEST_STACK = 40
+
+Frames = list[tuple[CodeType, int]]
+
+
+class Site:
+    """The frames from an op out to the module call around it. It keeps no frame, tensor or module alive."""
+
+    __slots__ = ("call", "frames", "saved")
+
+    def __init__(self, frames: Frames, call: Call | None, saved: Sequence[Source] = ()) -> None:
+        self.frames = frames
+        self.call = call
+        self.saved = saved  # frames of another process, from an incident
+
+    @classmethod
+    def of(cls, frame: FrameType | None, call: Call | None = None) -> Site:
+        frames = []
+        stop = call.frame if call else None
+        while frame is not stop and frame is not None:
+            frames.append((frame.f_code, frame.f_lasti))
+            frame = frame.f_back
+        return cls(frames, call)
+
+    @classmethod
+    def here(cls) -> Site:
+        return cls.of(internals.frame_above(1))
+
+    def whole_stack(self) -> Iterator[tuple[CodeType, int]]:
+        site: Site | None = self
+        while site is not None:
+            yield from site.frames
+            site = site.call.site if site.call else None
+
+    @property
+    def module(self) -> torch.nn.Module | None:
+        return self.call.module() if self.call else None
+
+    @property
+    def in_data_loader(self) -> bool:
+        return any(code.co_filename.startswith(_DATA_LOADING) for code, _ in self.whole_stack())
+
+    def outside_custom_function(self) -> Site:
+        """The site of the `apply` call, for an op inside a custom autograd function."""
+        codes = [code for code, _ in self.frames]
+        if internals.CUSTOM_APPLY not in codes:
+            return self
+        return Site(self.frames[codes.index(internals.CUSTOM_APPLY) :], self.call)
+
+    def stack(self) -> list[Source]:
+        """The frames outside torch, whynan and the standard library, innermost first."""
+        stack: list[Source] = []
+        for code, instruction in self.whole_stack():
+            if code.co_filename.startswith(_LAUNCHER) and code.co_name == "execute":
+                break
+            if is_users(code.co_filename):
+                line = _line(code, instruction)
+                text = linecache.getline(code.co_filename, line or 0).strip() or None
+                stack.append(Source(code.co_filename, line, code.co_name, text))
+        outermost = self
+        while outermost.call is not None:
+            outermost = outermost.call.site
+        stack += outermost.saved
+        return stack if len(stack) <= _LONGEST_STACK else stack[: _LONGEST_STACK - 10] + stack[-10:]
+
+
+class Call:
+    """One call of a module."""
+
+    __slots__ = ("frame", "module", "site")
+
+    def __init__(self, module: torch.nn.Module, frame: FrameType, site: Site) -> None:
+        self.module = weakref.ref(module)
+        self.frame: FrameType | None = frame
+        self.site = site
+
+
+def is_users(file: str) -> bool:
+    if file.startswith(_STANDARD_LIBRARY) and "-packages" not in file:
+        return False
+    return file.startswith(_DEMO) or not file.startswith((_TORCH, _WHYNAN, "<frozen"))
+
+
+def _line(code: CodeType, instruction: int) -> int | None:
+    return next((line for start, end, line in code.co_lines() if start <= instruction < end), None)

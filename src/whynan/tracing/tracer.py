@@ -1,0 +1,359 @@
+"""The dispatch mode. Its healthy path is one reduction per op that can make a non-finite value."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whynan import internals
+from whynan.internals import frame_above, graph_task, next_sequence_number, raw_storage_address
+from whynan.numerics import address, aside, floats, is_finite, tensors_in
+from whynan.tracing.follower import Follower
+from whynan.tracing.history import Record
+from whynan.tracing.invocation import Invocation
+from whynan.tracing.ops import Op, Role, described
+from whynan.tracing.position import Position
+from whynan.tracing.rows import Batch
+from whynan.tracing.sites import Call, Site
+from whynan.tracing.trail import Birth, Trail
+
+_INERT, _CARRIER, _CAST, _COMPUTE = Role.INERT, Role.CARRIER, Role.CAST, Role.COMPUTE
+_CHECKED = (Role.COMPUTE, Role.IMPORT)
+_ALWAYS_FOLLOWED = (Role.ALLOCATE, Role.COLLECTIVE)
+_FUNCTIONAL = torch.nn.functional.__file__
+_SUMMABLE = (torch.float32, torch.float64)
+_PLAIN = (Tensor, torch.nn.Parameter)
+_MOST_CLAMPED = 16
+
+
+class Tracer(internals.Observer):
+    """Follows non-finite values through every op of this thread and of its backward passes.
+
+    `on_fault` gets any exception raised by the tracer's own work. `on_spoil` gets a tensor in `protected` that an op
+    has just made non-finite, with a function that puts its values back; what it raises reaches the program.
+    """
+
+    def __init__(self, on_fault: Callable[[Exception], None], step: int = 0) -> None:
+        super().__init__()
+        self.position = Position(step)
+        self.clamped: dict[object, Trail] = {}  # accidents that a clamp hid, one for each place
+        self.ran_compiled_code = False
+        self.scaled_backward = False  # whether to track which gradients are proportional to the loss scale
+        self.protected: set[int] = set()
+        self.on_spoil: Callable[[Tensor, Callable[[], object]], None] | None = None
+        self._on_fault = on_fault
+        self._follower = Follower(self.position, self._note_clamped)
+        self._marks = self._follower.marks
+        self._last_number = -1
+        self._active = self._met_in_optimizer = False
+        self._thread = threading.get_ident()
+        self._installed = ExitStack()
+
+    def start(self) -> None:
+        self._installed.enter_context(internals.eager(lambda: setattr(self, "ran_compiled_code", True)))
+        self._installed.enter_context(internals.around_module_calls(self._around_call))
+        self._installed.enter_context(internals.around_backward(self._around_backward))
+        self._installed.enter_context(self.inserted())
+        self._active = True
+
+    def stop(self) -> None:
+        self._active = False
+        self._installed.close()
+
+    def pause(self) -> bool:
+        """Pass everything through, and return whether it was tracing. Unlike `stop`, this is safe inside an op."""
+        was, self._active = self._active, False
+        return was
+
+    def resume(self) -> None:
+        self._active = True
+
+    def next_step(self, step: int, *, update_follows: bool) -> None:
+        self.position.step, self.position.in_optimizer = step, False
+        self.position.history.age()
+        self._met_in_optimizer = False
+        if not update_follows:
+            self.position.moment = "before_forward"
+            self.protected = set()
+
+    def optimizer_met_bad_values(self) -> bool:
+        return self._met_in_optimizer
+
+    def trail_of(self, tensor: Tensor) -> Trail | None:
+        with aside():
+            return self._follower.trail_of(tensor)
+
+    def adopt(self, tensor: Tensor, birth: Birth, label: str) -> None:
+        with aside():
+            self._follower.adopt(tensor, birth, label)
+
+    def latest_nan_in_backward(self) -> Trail | None:
+        return self._follower.latest_nan_in_backward
+
+    @internals.never_compiled(nor_callees=True)
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = described(func)
+        role = op.role
+        if role is _INERT:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        kwargs = kwargs or {}
+        if role is Role.COMPOSITE:
+            with self.inserted():
+                return internals.run_composite(func, args, kwargs)
+        if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types) and op.arguments:
+            self._remember_subclass_op(op, args)
+            return NotImplemented  # the subclass turns it into ops on plain tensors, which come here next
+        if not self._active:
+            return func(*args, **kwargs)
+
+        inputs = _addresses(args, kwargs)
+        marks = self._marks
+        marked = bool(marks) and not marks.keys().isdisjoint(inputs)
+        if op.writes and (marked or self._is_fragile(args, inputs)):
+            return self._write_carefully(op, args, kwargs, inputs)
+        result = func(*args, **kwargs)
+        try:
+            record = None if self.position.in_optimizer else self._remember(op, args, inputs, result)
+            if role is _CAST:
+                role = _COMPUTE if _narrows(args, result) else _CARRIER
+            elif role is Role.ALLOCATE and frame_above(1).f_code.co_filename == _FUNCTIONAL:
+                return result  # scratch space that torch fills at once, as for every dropout mask
+            if marked or role in _ALWAYS_FOLLOWED or (role in _CHECKED and not _finite(op, args, result)):
+                call = Invocation.of(op, args, kwargs)
+                call.result = result
+                self._look_closer(call, record)
+        except Exception as error:
+            self._fail(error)
+        return result
+
+    def _remember_subclass_op(self, op: Op, args: Any) -> None:
+        """Only the wrapper requires a gradient, so its op is the one that an autograd node belongs to."""
+        if self._active and not self.position.in_optimizer and graph_task() < 0:
+            self._remember(op, args, [], None)
+
+    def _is_fragile(self, args: Any, inputs: list[int]) -> bool:
+        """Whether this writes a weight in float16, where one ordinary update can overflow."""
+        if not inputs or inputs[0] not in self.protected:
+            return False
+        first = args[0][0] if isinstance(args[0], list) else args[0]
+        return bool(first.dtype == torch.float16)
+
+    def _write_carefully(self, op: Op, args: Any, kwargs: Any, inputs: list[int]) -> Any:
+        """Run an in-place op with copies of what it overwrites, to follow that and, for weights, to undo it."""
+        call = Invocation.of(op, args, kwargs)
+        try:
+            with aside():
+                for tensor in call.written() if op.role is not Role.IMPORT else ():
+                    key = address(tensor)
+                    read = op.arguments[0] not in op.ignores
+                    if key in self.protected or (read and key in self._marks and not is_finite(tensor)):
+                        self._follower.copy_before(call, tensor)
+        except Exception as error:
+            self._fail(error)
+        call.result = op.overload(*args, **kwargs)
+        spoiled = []
+        try:
+            self._look_closer(
+                call, None if self.position.in_optimizer else self._remember(op, args, inputs, call.result)
+            )
+            for tensor in call.written():
+                before = call.before.get(id(tensor))
+                if (
+                    before
+                    and not before.shares
+                    and address(tensor) in self.protected
+                    and address(tensor) in self._marks
+                ):
+                    spoiled.append((tensor, before.values))
+        except Exception as error:
+            self._fail(error)
+        if spoiled and self.on_spoil is not None and self._active:
+            self.on_spoil(spoiled[0][0], lambda: [tensor.copy_(values) for tensor, values in spoiled])
+        return call.result
+
+    def _remember(self, op: Op, args: Any, inputs: list[int], result: Any) -> Record | None:
+        """Record a forward op, and the line that an autograd node will be put down to."""
+        position = self.position
+        in_task = graph_task() >= 0
+        if in_task and position.in_backward:
+            scaled = self._follower.scaled
+            if scaled is not None:
+                _spread_scale(scaled, op, inputs, _addresses((result,), {}))
+            if not position.creating_graph:
+                return None
+            site = position.site()
+        elif position.call is None and position.site_override is not None:
+            site = position.site_override
+        else:
+            site = Site.of(frame_above(2), position.call)
+
+        differentiable = False
+        constants = []
+        for value in args:
+            if type(value) is float:
+                constants.append(value)
+            elif isinstance(value, Tensor):
+                differentiable = differentiable or value.requires_grad
+            elif type(value) is list and value and isinstance(value[0], Tensor):
+                differentiable = differentiable or any(item is not None and item.requires_grad for item in value)
+        first = result[0] if isinstance(result, (tuple, list)) and result else result
+        output, dtype = (address(first), first.dtype) if isinstance(first, Tensor) else (0, None)
+        record = Record(op, site, inputs, constants, output, dtype, differentiable)
+        history = position.history
+        history.recent.append(record)
+        if in_task and self._follower.scaled is not None and not position.creating_graph:
+            self._follower.scaled.discard(output)
+        number = next_sequence_number()
+        # Gradients are off inside a custom function's forward, and its node has just been numbered.
+        if number != self._last_number and (differentiable or not torch.is_grad_enabled()):
+            self._last_number = number
+            (history.recomputed if in_task else history.nodes)[number - 1] = record
+        return record
+
+    def _look_closer(self, call: Invocation, record: Record | None) -> None:
+        follower, role = self._follower, call.op.role
+        if _is_capturing():
+            return
+        with internals.unobserved(), internals.without_torch_function():  # the gradient mode is evidence: keep it
+            if role is Role.ALLOCATE:
+                follower.expect(call.result, "unwritten", call)
+            elif role is Role.COLLECTIVE:
+                received = list(tensors_in(call.result)) or [tensor for _, tensor in call.operands()][:1]
+                sent = next(filter(None, (follower.trail_of(tensor) for _, tensor in call.operands())), None)
+                for tensor in received:
+                    if sent is None or sent.origin.birth == "unwritten":
+                        follower.expect(tensor, "received", call)
+                    elif (values := floats(tensor)) is not None:
+                        self._marks.set(values, sent)
+            elif role is Role.EXPORT:
+                trail = follower.trail_of(call.arguments["self"])
+                follower.exported = trail if trail and not trail.origin.deliberate else follower.exported
+            elif role is not Role.IMPORT or follower.trail_of(call.result) is None:
+                self._met_in_optimizer |= self.position.in_optimizer
+                follower.follow(call, record)
+                for values in map(floats, call.written()):
+                    if values is not None:
+                        follower.unwritten.wrote(values)
+
+    def _note_clamped(self, trail: Trail) -> None:
+        if len(self.clamped) < _MOST_CLAMPED:
+            self.clamped.setdefault(tuple(trail.origin.site.frames[-3:]), trail)
+
+    def _fail(self, error: Exception) -> None:
+        self._active = False
+        self._on_fault(error)
+
+    def _sees_this_thread(self) -> bool:
+        return self._active and (threading.get_ident() == self._thread or graph_task() >= 0)
+
+    def _around_call(self, call_module: Callable[..., Any]) -> Callable[..., Any]:
+        position = self.position
+
+        @internals.never_compiled()
+        def traced(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if not self._sees_this_thread():
+                return call_module(module, *args, **kwargs)
+            outer = position.call
+            frame = frame_above(0)
+            site = position.site_override if outer is None else None
+            call = position.call = Call(module, frame, site or Site.of(frame.f_back, outer))
+            del frame
+            try:
+                if outer is None and graph_task() < 0:
+                    self._enter_model(module, (args, kwargs))
+                return call_module(module, *args, **kwargs)
+            finally:
+                position.call, call.frame = outer, None
+
+        return traced
+
+    def _enter_model(self, module: torch.nn.Module, inputs: Any) -> None:
+        position = self.position
+        try:
+            if next(module.parameters(), None) is None or internals.in_transform():
+                return
+            position.batch = Batch.of(position.batch.number + 1, module, inputs)
+            position.moment = "after_forward"
+            position.history.age(only_if_full=True)
+            inside, position.call = position.call, None
+            with aside():
+                for tensor in tensors_in(inputs):
+                    self._follower.enter_model(tensor)
+            position.call = inside
+        except Exception as error:
+            self._fail(error)
+
+    def _around_backward(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        position = self.position
+
+        @internals.never_compiled()
+        def traced(outputs: Any, gradients: Any, retain_graph: bool, create_graph: bool, *args: Any, **kw: Any) -> Any:
+            if not self._sees_this_thread():
+                return run(outputs, gradients, retain_graph, create_graph, *args, **kw)
+            outermost, was_creating = not position.backward_depth, position.creating_graph
+            if outermost:
+                position.backward_site = position.frames_here()
+                self._follower.scaled = set(_addresses(gradients, {})) if self.scaled_backward else None
+            position.backward_depth += 1
+            position.creating_graph = create_graph
+            try:
+                return run(outputs, gradients, retain_graph, create_graph, *args, **kw)
+            finally:
+                position.backward_depth -= 1
+                position.creating_graph = was_creating
+                if outermost and position.call is None and not create_graph:
+                    position.moment = "after_backward"
+                    position.history.age(only_if_full=True)
+
+        return traced
+
+
+def _addresses(args: Any, kwargs: dict[str, Any]) -> list[int]:
+    found = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, Tensor):
+            try:
+                found.append(raw_storage_address(value))
+            except (RuntimeError, NotImplementedError):
+                found.append(address(value))
+        elif isinstance(value, (list, tuple)) and value and not isinstance(value[0], int):
+            found += _addresses(value, {})
+    return found
+
+
+def _spread_scale(scaled: set[int], op: Op, inputs: list[int], outputs: list[int]) -> None:
+    """Memory that an unseen kernel may fill counts as scaled, so that a routine overflow is never called incurable."""
+    if not inputs or op.role not in (_COMPUTE, _CARRIER, _CAST) or op.ignores or not scaled.isdisjoint(inputs):
+        scaled.update(outputs)
+    else:
+        scaled.difference_update(outputs)
+
+
+def _narrows(args: Any, result: Tensor) -> bool:
+    source, target = (args[1] if len(args) > 1 else args[0]), result.dtype
+    return not isinstance(source, Tensor) or (source.dtype != target and target not in (torch.float64, torch.bool))
+
+
+def _finite(op: Op, args: Any, result: Any) -> bool:
+    # A sum is the quickest pass there is. When it is not finite, the slow path looks again.
+    if type(result) in _PLAIN and result.dtype in _SUMMABLE and result.is_cpu:
+        try:
+            return math.isfinite((result.sum() if result.dim() else result).item())
+        except (RuntimeError, NotImplementedError):  # an unusual layout
+            return False
+    if _is_capturing():
+        return True
+    with internals.without_torch_function():
+        written = Invocation.of(op, args, {}).written() if op.writes and not isinstance(result, Tensor) else ()
+        return all(map(is_finite, (*tensors_in(result), *written)))
+
+
+def _is_capturing() -> bool:
+    """Values cannot be read while a CUDA graph is being captured."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,135 @@
+"""The record of a non-finite value: where it was born, and the ops that have carried it since."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from whynan.findings import Phase
+from whynan.numerics import Census
+from whynan.tracing.sites import Site
+
+Birth = Literal[
+    "computed",  # an op made it from finite values
+    "constant",  # the program wrote it out: a mask, a sentinel, a missing value
+    "mask_used",  # an op turned a constant infinity into something else; `parent` is the constant
+    "saved",  # backward met a value that forward had left behind; `parent` is that value
+    "imported",  # it came from NumPy, a file or another process
+    "loaded",  # `load_state_dict` put it there
+    "unwritten",  # it lay in memory that nothing had written
+    "received",  # another rank sent it
+    "unseen",  # it was there when an op read it, and no traced op had written it
+]
+_LONGEST_PATH = 12
+_serials = itertools.count()
+
+
+@dataclass(frozen=True)
+class LostGuard:
+    """A small constant that was meant to keep a value away from `bound`, and that `dtype` rounds onto it."""
+
+    value: float
+    bound: float
+    dtype: torch.dtype
+    site: Site
+
+
+@dataclass
+class Facts:
+    """What an op was given and what it should have produced, measured while its operands still existed."""
+
+    exact: float | None = None  # the largest failing result, computed again in a wider dtype
+    operands: list[float] = field(default_factory=list)  # at the first failing position of a pointwise op
+    operand_peak: float | None = None
+    divides_by_zero: bool = False
+    divides_by_count: bool = False
+    divides_by_masked_sum: bool = False
+    takes_probability: bool = False
+    adds_to_mask: bool = False  # an operand is already near the dtype's most negative value
+    elements: int | None = None  # what a reduction had to work on, if that was too few
+    masked_rows: int = 0
+    rows: int = 0
+    lost_guard: LostGuard | None = None
+
+
+@dataclass(eq=False)
+class Origin:
+    """The birth of some non-finite values. `phase` is None outside models, where only their later use can tell."""
+
+    birth: Birth
+    op: str
+    label: str
+    dtype: torch.dtype
+    census: Census
+    site: Site
+    step: int
+    phase: Phase | None
+    facts: Facts = field(default_factory=Facts)
+    parent: Origin | None = None
+    node: str | None = None  # in backward, the forward op whose gradient was being computed
+    backward_site: Site | None = None
+    scaled: bool = False  # in backward, whether it is proportional to the loss scale
+    moment: Literal["setup", "constructor", "before_forward", "after_forward", "after_backward"] = "setup"
+    in_batch: bool = False
+    in_parameter: bool = False
+    absorbed_by: str | None = None  # the last op that made finite results from it
+    crossed_matmul: bool = False
+    serial: int = field(default_factory=_serials.__next__)
+
+    @property
+    def deliberate(self) -> bool:
+        return self.birth == "constant"
+
+    @property
+    def priority(self) -> tuple[bool, bool, bool, int]:
+        """Lowest first: of several values that reach one place, the one to blame."""
+        proportional = self.scaled and self.birth == "computed" and not self.facts.divides_by_zero
+        from_elsewhere = self.birth == "received" or (self.birth == "unseen" and self.phase == "backward")
+        return self.deliberate and not self.census.nan, from_elsewhere, proportional, self.serial
+
+
+@dataclass(frozen=True, eq=False)
+class Trail:
+    """An origin's values as one op left them, linked back to their birth."""
+
+    origin: Origin
+    label: str
+    site: Site
+    kind: str
+    previous: Trail | None = None
+    length: int = 1
+    batch: int = -1  # which call of the model `rows` are rows of
+    rows: list[int] | None = None
+
+    @classmethod
+    def start(cls, origin: Origin, after: Trail | None = None) -> Trail:
+        previous, length = (after._shortened(), after.length + 1) if after else (None, 1)
+        return cls(origin, origin.label, origin.site, origin.census.kind, previous, length)
+
+    def extend(self, label: str, site: Site, kind: str) -> Trail:
+        return Trail(self.origin, label, site, kind, self._shortened(), self.length + 1, self.batch, self.rows)
+
+    def _shortened(self) -> Trail:
+        """Past a length, only the first change of kind and the latest stop are kept, so that history is bounded."""
+        previous = self.previous
+        if self.length <= _LONGEST_PATH or previous is None:
+            return self
+        changed = self.kind != previous.kind and previous.length <= _LONGEST_PATH
+        return self if changed else previous
+
+    def stops(self) -> list[Trail]:
+        """From the birth to here."""
+        stops: list[Trail] = []
+        stop: Trail | None = self
+        while stop is not None:
+            stops.append(stop)
+            stop = stop.previous
+        return stops[::-1]
+
+
+def blame_order(trail: Trail | None) -> tuple[int, ...]:
+    """A sort key that puts the most blameworthy trail first, and a missing one last."""
+    return (1,) if trail is None else (0, *trail.origin.priority, trail.length)

@@ -12,8 +12,22 @@ if TYPE_CHECKING:
     from whynan.findings import Finding, Report
     from whynan.forensics import check
     from whynan.repair import Plan, audit, fix
+    from whynan.watching import trace, watch
 
-__all__ = ["Finding", "InputError", "NumericalError", "Plan", "Report", "WhynanError", "audit", "check", "emulate", "fix"]
+__all__ = [
+    "Finding",
+    "InputError",
+    "NumericalError",
+    "Plan",
+    "Report",
+    "WhynanError",
+    "audit",
+    "check",
+    "emulate",
+    "fix",
+    "trace",
+    "watch",
+]
 
 # Resolved on first use, so that `import whynan` does not import torch.
 _HOMES = {
@@ -24,6 +38,8 @@ _HOMES = {
     "Plan": "whynan.repair",
     "audit": "whynan.repair",
     "fix": "whynan.repair",
+    "trace": "whynan.watching",
+    "watch": "whynan.watching",
 }
 
 

@@ -9,9 +9,13 @@ import typer
 from whynan.cli.audit import audit
 from whynan.cli.check import check
 from whynan.cli.fix import fix
+from whynan.cli.replay import replay
+from whynan.cli.run import SETTINGS, Interrupted, run
 from whynan.errors import InputError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False, no_args_is_help=True)
+app.command(context_settings=SETTINGS)(run)
+app.command()(replay)
 app.command()(audit)
 app.command()(fix)
 app.command()(check)
@@ -23,8 +27,14 @@ def _whynan() -> None:
 
 
 def main() -> None:
+    arguments = sys.argv[1:]
+    if arguments and arguments[0].startswith(("--local_rank=", "--local-rank=")):
+        arguments.append(arguments.pop(0))  # a launcher puts the script's argument first
     try:
-        app(prog_name="whynan")
+        app(arguments, prog_name="whynan")
+    except Interrupted:
+        sys.excepthook = lambda *_: None  # its traceback has been printed
+        raise KeyboardInterrupt from None
     except InputError as error:
         from whynan.render.words import printable
 

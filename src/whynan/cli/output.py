@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
@@ -13,12 +14,12 @@ from whynan.errors import InputError
 from whynan.files import write_text
 
 if TYPE_CHECKING:
-    from whynan.findings import Report
+    from whynan.findings import Finding, Report
 
 JsonOption = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the report as JSON.")]
 HtmlOption = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Write the report as one web page.")]
 
-_EXIT_STATUS = {"healthy": 0, "failed": 1, "inconclusive": 2}
+EXIT_STATUS = {"healthy": 0, "failed": 1, "inconclusive": 2}
 
 
 def writable_file(path: Path, option: str) -> Path:
@@ -52,13 +53,15 @@ class Output:
         self.json = self.json and writable_file(self.json, "--json")
         self.html = self.html and writable_file(self.html, "--html")
 
-    def deliver(self, report: Report, stream: TextIO) -> int:
+    def deliver(self, report: Report, stream: TextIO, already_shown: Sequence[Finding] = ()) -> int:
         """Print and save `report`, and return the exit status that it stands for."""
         from whynan.render.terminal import print_report
 
-        print_report(report, stream)
-        self.save(report)
-        return _EXIT_STATUS[report.status]
+        try:
+            self.save(report)
+        finally:
+            print_report(report, stream, already_shown)
+        return EXIT_STATUS[report.status]
 
     def save(self, report: Report) -> None:
         try:

@@ -30,7 +30,7 @@ def print_report(report: Report, file: TextIO, already_shown: Sequence[Finding] 
         _print_finding(console, finding)
     for label, text in sparklines(report.history, console.encoding) if report.history else ():
         _print_row(console, label, text)
-    for line in range_table(report.ranges):
+    for line in range_table(report.ranges) if report.ledger is None else ():  # a run's are for the HTML page
         console.print(Text(line))
     for label, text in _report_rows(report):
         _print_row(console, label, text)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Any
 
 from whynan.findings import Finding, Hop, Report, Source
+from whynan.findings.phrases import figure as figure
+from whynan.findings.phrases import samples as samples
 
 _PHASES = {
     "init": "during initialisation",
@@ -16,8 +17,8 @@ _PHASES = {
     "optimizer": "in the optimizer",
 }
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LAST_NAME = re.compile(r"^.*\.(?=\D)")  # strips "a.b." from "a.b.c" and from "a.b.c.2"
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
-_LISTED_SAMPLES = 8
 
 
 def printable(text: str) -> str:
@@ -58,22 +59,9 @@ def subject(finding: Finding) -> str:
     return f"{finding.module} ({detail})" if finding.module and detail else finding.module or detail
 
 
-def samples(rows: list[int]) -> str:
-    listed = ", ".join(map(str, rows[:_LISTED_SAMPLES]))
-    more = f" and {len(rows) - _LISTED_SAMPLES:,} more" if len(rows) > _LISTED_SAMPLES else ""
-    return f"sample{'s' * (len(rows) > 1)} {listed}{more}"
-
-
 def hop(stop: Hop) -> str:
-    name = f"{stop.module.rpartition('.')[2]} {stop.op}" if stop.module else stop.op
+    name = f"{_LAST_NAME.sub('', stop.module)} {stop.op}" if stop.module else stop.op
     return f"{name} ({stop.effect})" if stop.effect else name
-
-
-def figure(value: Any) -> str:
-    """A measurement for reading: thousands separated, a few significant digits."""
-    if isinstance(value, bool) or not isinstance(value, (int, float)):
-        return ", ".join(map(figure, value)) if isinstance(value, (list, tuple)) else str(value)
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
 def verdict(report: Report) -> str:

@@ -1,0 +1,67 @@
+"""`whynan replay`"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from whynan.cli.output import HtmlOption, JsonOption, Output
+from whynan.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from whynan.guard.incident import SavedModel
+
+
+def replay(
+    incident: Annotated[Path, typer.Argument(metavar="INCIDENT", help="A folder such as whynan-out/step-212.")],
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.py:FUNCTION", help="Returns the model. A Transformers model needs none."),
+    ] = None,
+    json: JsonOption = None,
+    html: HtmlOption = None,
+) -> None:
+    """Rerun a saved failing step, on any machine."""
+    output = Output(json, html)
+    if not incident.is_dir():
+        raise InputError(f"{incident} is not an incident: there is no such folder")
+    from whynan.emulation import emulate
+    from whynan.guard.reopening import replay_incident
+
+    with emulate():
+        report = replay_incident(incident, lambda saved: _built(model, saved) if model else _rebuilt(saved))
+    raise typer.Exit(output.deliver(report, sys.stdout))
+
+
+def _built(reference: str, saved: Sequence[SavedModel]) -> list[nn.Module]:
+    from torch import nn
+
+    from whynan.loading import load_function
+    from whynan.tracing.names import unwrapped
+
+    function = load_function(reference)
+    try:
+        returned = function()
+    except Exception as error:
+        raise InputError(f"{reference} raised {type(error).__name__}: {error}") from error
+    items = returned if isinstance(returned, (list, tuple)) else [returned]
+    models = [unwrapped(item) for item in items if isinstance(item, nn.Module)]
+    if len(models) != len(saved):
+        wanted = ", then ".join(model.type for model in saved) or "no model"
+        raise InputError(f"{reference} must return {wanted}; it returned {type(returned).__name__}")
+    return models
+
+
+def _rebuilt(saved: Sequence[SavedModel]) -> list[nn.Module]:
+    for model in saved:
+        if model.config is None:
+            raise InputError(f"pass --model file.py:function, with a function that returns the {model.type}")
+    from whynan.frameworks.rebuilding import from_config
+
+    return [from_config(model.type, model.config or {}) for model in saved]

@@ -1,0 +1,77 @@
+"""`whynan run`"""
+
+from __future__ import annotations
+
+import enum
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from whynan.cli.output import EXIT_STATUS, HtmlOption, JsonOption, Output
+from whynan.errors import InputError
+
+# Everything from the script's name on is the script's.
+SETTINGS = {"allow_interspersed_args": False}
+# Seconds. A launcher kills every rank once one fails, so the rank that writes the report must get there first.
+_HEAD_START = 2.0
+
+
+class OnFailure(str, enum.Enum):
+    stop = "stop"
+    skip = "skip"
+    repair = "repair"
+    continue_ = "continue"
+
+
+class Interrupted(BaseException):
+    """Carries Ctrl-C past typer, which would turn it into an ordinary exit."""
+
+
+def run(
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="SCRIPT|-m MODULE [ARG...]", show_default=False)
+    ] = None,
+    is_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    light: Annotated[
+        bool, typer.Option("--light", help="Check each step cheaply, and trace only a failing one.")
+    ] = False,
+    on_failure: Annotated[OnFailure, typer.Option(help="What to do with a step that does harm.")] = OnFailure.stop,
+    max_skips: Annotated[int, typer.Option(metavar="N", help="Stop after skipping this many steps in a row.")] = 10,
+    plan: Annotated[Path | None, typer.Option(metavar="FILE", help="Apply a repair plan to the model it fits.")] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to save incidents.")] = Path("whynan-out"),
+    no_incidents: Annotated[bool, typer.Option("--no-incidents", help="Save no batch and no weights.")] = False,
+    json: JsonOption = None,
+    html: HtmlOption = None,
+    report_to: Annotated[Path | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Run an unchanged script, and say where a NaN was born and why."""
+    from whynan.guard.options import Options, incident_folder
+    from whynan.launch.attendance import Orders
+    from whynan.launch.running import run_script
+    from whynan.launch.script import Script
+
+    if not command:
+        raise InputError("run needs a script, or -m and a module")
+    output = Output(json, html)
+    script = Script(command[0], is_module, tuple(command[1:]))
+    folder = None if no_incidents else incident_folder(out)
+    options = Options(on_failure.value, folder, max_skips, not light, script.command)
+    ending = run_script(script, Orders(options, plan and plan.absolute(), report_to))
+
+    error = ending.error
+    if error is not None and not isinstance(error, SystemExit):
+        sys.excepthook(type(error), error, error.__traceback__)
+    if ending.speaks and error is not None and not ending.report.findings:
+        output.save(ending.report)
+    elif ending.speaks:
+        output.deliver(ending.report, sys.stderr, ending.told)
+    elif ending.report.errors and report_to is None:
+        time.sleep(_HEAD_START)
+    if isinstance(error, KeyboardInterrupt):
+        raise Interrupted
+    if isinstance(error, SystemExit):
+        raise error
+    raise typer.Exit(1 if error else EXIT_STATUS[ending.report.status])

@@ -1,0 +1,1 @@
+"""Guards a run: the per-step check, the ledger, capture and replay, incidents and policies."""

@@ -1,0 +1,139 @@
+"""What the parts of a supervisor share, and the few things that all of them do with it."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from whynan import internals
+from whynan.diagnosis.case import Harm, Setting
+from whynan.diagnosis.explain import Diagnosis, explain
+from whynan.findings import Finding, Report
+from whynan.guard import ledger, notes
+from whynan.guard.forecast import Peaks
+from whynan.guard.gauges import Gauges
+from whynan.guard.inquiry import Inquiry
+from whynan.guard.inventory import Inventory
+from whynan.guard.journal import Journal
+from whynan.guard.options import Options
+from whynan.guard.ranks import Ranks
+from whynan.guard.recorder import Recorder
+from whynan.guard.recording import Recording
+from whynan.guard.replay import Replay
+from whynan.guard.response import Response
+from whynan.guard.step import Step
+from whynan.guard.update import setting_of
+from whynan.tracing.names import Names
+from whynan.tracing.tracer import Tracer
+
+
+class Context:
+    """`given` are the models that the user named. `stop` makes the exception that ends the run."""
+
+    def __init__(
+        self,
+        options: Options,
+        given: Sequence[nn.Module],
+        stop: Callable[[Report], BaseException],
+        on_fault: Callable[[Exception], None],
+    ) -> None:
+        self.options, self.given = options, given
+        self.journal = Journal()
+        self.ranks = Ranks(self.journal.missed)
+        self.inventory = Inventory()
+        self.gauges = Gauges()
+        self.recorder = Recorder(on_fault)
+        self.response = Response(options, self.journal, self.models)
+        self.tracer: Tracer | None = None
+        self.step = Step()
+        self.optimizer: Callable[[], object] = lambda: None
+        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.has_optimizer: bool | None = None
+        self.peaks = Peaks(self.gauges)
+        self.ruined = False  # under `continue`, the state is spoiled and every later step would fail
+        self.stopped: BaseException | None = None
+        self._stop, self._on_fault = stop, on_fault
+
+    def start_tracing(self) -> None:
+        self.tracer = Tracer(self._on_fault, self.journal.ledger.attempted)
+        self.tracer.start()
+
+    def stop_tracing(self) -> None:
+        tracer, self.tracer = self.tracer, None
+        if tracer is not None:
+            tracer.stop()
+            for finding in notes.of(tracer, self.names):
+                self.journal.add_once(finding, tell=False)
+
+    def models(self) -> list[nn.Module]:
+        return [*self.given, *self.inventory.models]
+
+    def names(self) -> Names:
+        return Names(self.given)
+
+    def setting(self, steps_ago: int = 0) -> Setting:
+        optimizer = self.optimizer()
+        recent = ledger.recent(self.journal.ledger)
+        return Setting(
+            step=max(self.journal.ledger.attempted - steps_ago, 0),
+            losses=[point.loss for point in recent if point.loss is not None and math.isfinite(point.loss)],
+            loss_scale=self.step.loss_scale(),
+            dynamic_scale=self.step.scaling.dynamic,
+            optimizer=None if optimizer is None else type(optimizer).__name__,
+            learning_rate=setting_of(optimizer, "lr"),
+            eps=setting_of(optimizer, "eps"),
+        )
+
+    def inquiry(
+        self,
+        harm: Harm | None,
+        *,
+        alone: bool,
+        recording: Recording | None = None,
+        judged: Collection[int] = (),
+    ) -> Inquiry:
+        """An inquiry into the current step or, with `recording`, into a call outside it."""
+        buffers = self.inventory.buffers_before() if recording is None else {}
+        replay = Replay(recording or self.recorder.recording, buffers, judged)
+        if recording is None and self.recorder.finished:
+            replay.gaps.add("the weights before another optimizer updated them")
+        ranks = self.ranks.alone() if alone else self.ranks
+        return Inquiry(replay, self.setting(), self.names(), ranks, self.named(harm), internals.has_compiled())
+
+    def named(self, harm: Harm | None) -> Harm | None:
+        if harm is not None and harm.tensor is not None and harm.name is None:
+            harm.name = self.names().tensor(harm.tensor)
+        return harm
+
+    def traced(self, harm: Harm, values: torch.Tensor, steps_ago: int = 0) -> Diagnosis | None:
+        """What the live tracer knows of the non-finite values in `values`."""
+        trail = self.tracer.trail_of(values) if self.tracer else None
+        if trail is None:
+            return None
+        self.named(harm)
+        return explain(trail, harm, self.setting(steps_ago), self.names())
+
+    def respond(
+        self, inquiry: Inquiry, local: Diagnosis | None, *, spoiled: bool, may_stop: bool = True, ruins: bool = True
+    ) -> Finding | None:
+        """`spoiled` means that no policy can get past it; with `ruins`, also that every later step would fail."""
+        finding = self.response.respond(inquiry, local, spoiled=spoiled, may_stop=may_stop)
+        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.has_optimizer: bool | None = None
+        self.peaks = Peaks(self.gauges)
+        self.ruined = self.ruined or (
+            spoiled and ruins and finding is not None and self.options.on_failure == "continue"
+        )
+        return finding
+
+    def must_stop(self, finding: Finding | None) -> bool:
+        return finding is not None and finding.severity == "error" and self.options.on_failure != "continue"
+
+    def halt(self) -> NoReturn:
+        self.stopped = self._stop(self.journal.report())
+        raise self.stopped

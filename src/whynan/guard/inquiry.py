@@ -1,0 +1,130 @@
+"""From a harm on any rank to one finding that all ranks share, proved by experiments."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from whynan.diagnosis.case import Harm, Setting, is_routine
+from whynan.diagnosis.experiments import CannotRun, Change, prove
+from whynan.diagnosis.explain import Diagnosis, explain, first_accident
+from whynan.findings import Finding, serial
+from whynan.guard import symptoms
+from whynan.guard.ranks import Ranks
+from whynan.guard.replay import Failure, Replay
+from whynan.guard.sandbox import NeedsOtherRanks
+from whynan.tracing.names import Names
+
+T = TypeVar("T")
+_PHASE_ORDER = (None, "init", "data", "forward", "backward", "optimizer")
+_SECOND_HAND = ("imported", "unseen")
+
+
+@dataclass
+class Inquiry:
+    """About one step. `harm` is what this rank saw, if anything. Every rank must make the same calls."""
+
+    replay: Replay
+    setting: Setting
+    names: Names
+    ranks: Ranks
+    harm: Harm | None = None
+    compiled: bool = False
+    failure: Failure | None = None
+    obstacle: CannotRun | None = None
+    replay_seconds: float = 0.0
+
+    def no_scale_cures(self) -> bool | None:
+        """Whether the gradients are non-finite at any loss scale; None if the step cannot be replayed to tell.
+
+        Scale 0 shows it, as a scaler has no floor. Scale 1 must fail too: code that normalises a gradient fails at 0.
+        """
+        for factor in (0.0, 1 / max(self.setting.loss_scale, 1.0)):
+            outcome = self._on_every_rank(lambda together, f=factor: self.replay.failure(Change(f), together=together))  # type: ignore[misc]
+            failed, unknown = self.ranks.highest(isinstance(outcome, Failure), isinstance(outcome, CannotRun))
+            if not failed:
+                return None if unknown or self.replay.is_sharded else False
+        return True
+
+    def by_replay(self, gradient_factor: float = 1.0) -> Diagnosis | None:
+        """Replay the step under the tracer. None means that this rank has nothing to report."""
+        change, started = Change(gradient_factor), time.monotonic()
+        outcome = self._on_every_rank(
+            lambda together: self.replay.failure(change, step=self.setting.step, together=together)
+        )
+        self.replay_seconds = time.monotonic() - started
+        harm = self.harm
+        if isinstance(outcome, Failure) and outcome.trail is not None:
+            self.failure = outcome
+            routine = self.setting.dynamic_scale and is_routine(first_accident(outcome.trail.origin))
+            if routine and not self.setting.anomaly_mode and harm is not None and harm.kind != "gradient":
+                return self._unlocated(harm, None)
+            if outcome.harm.tensor is not None:
+                outcome.harm.name = self.names.tensor(outcome.harm.tensor)
+            setting = self.setting = dataclasses.replace(self.setting, replayed=True)
+            return explain(outcome.trail, outcome.harm, setting, self.names)
+        if isinstance(outcome, Failure):
+            outcome = CannotRun("it fails again, and no traced op is to blame")
+        self.obstacle = outcome
+        return None if harm is None else self._unlocated(harm, outcome)
+
+    def _unlocated(self, harm: Harm, obstacle: CannotRun | None) -> Diagnosis:
+        if obstacle is not None:
+            return Diagnosis(symptoms.not_replayable(harm, self.setting.step, str(obstacle)))
+        return Diagnosis(symptoms.not_reproduced(harm, self.setting.step, self.replay.gaps, self.compiled))
+
+    def _on_every_rank(self, run: Callable[[bool], T]) -> T | CannotRun:
+        """Each rank alone or, if every one finds that its model communicates, all in step."""
+        outcome = _caught(run, False)
+        if self.ranks.several and not self.ranks.any(not isinstance(outcome, NeedsOtherRanks)) and self.ranks.several:
+            return _caught(run, True)
+        return outcome
+
+    def choose(self, local: Diagnosis | None) -> tuple[Finding | None, bool]:
+        """The finding of the rank where the value was born, and whether that is this rank."""
+        if not self.ranks.several:
+            if local is not None:
+                local.finding.rank = self.ranks.rank
+            return local and local.finding, local is not None
+        offers = self.ranks.gather(local and [*_weight(local), serial.encode(local.finding)])
+        ranked = sorted((offer[:-1], rank) for rank, offer in enumerate(offers) if offer)
+        if not ranked:
+            return None, False
+        weight, rank = ranked[0]
+        mine = local is not None and (rank == self.ranks.rank or len(offers) == 1)
+        finding = local.finding if local and mine else serial.decode(Finding, offers[rank][-1], "finding")
+        alike = [other for other_weight, other in ranked if other_weight == weight]
+        # Gradients that are non-finite everywhere, with no origin on any rank, point at none.
+        finding.rank = None if weight[0] == 3 and len(alike) > 1 else rank if len(offers) > 1 else self.ranks.rank
+        if len(alike) > 1:
+            finding.evidence["ranks"] = alike[:64]
+        return finding, mine
+
+    def prove(self, diagnosis: Diagnosis) -> None:
+        """Run the experiments, on this rank alone."""
+        if diagnosis.origin is None or diagnosis.finding.phase in ("init", "optimizer"):
+            return
+        if self.replay.recording.entries and not self.replay.recording.broken:
+            prove(diagnosis, self.replay, self.setting, self.replay.low_precision)
+
+
+def _caught(run: Callable[[bool], T], together: bool) -> T | CannotRun:
+    try:
+        return run(together)
+    except CannotRun as obstacle:
+        return obstacle.with_traceback(None)
+
+
+def _weight(diagnosis: Diagnosis) -> tuple[int, int]:
+    """Lowest for a value born on this rank, highest for one that may have come from any."""
+    finding, origin = diagnosis.finding, diagnosis.origin
+    if origin is None:
+        distance = {"backward": 3, "forward": 2}.get(finding.phase or "", 0)
+    elif origin.birth == "received" or (origin.birth == "unseen" and origin.phase == "backward"):
+        distance = 3
+    else:
+        distance = int(origin.birth in _SECOND_HAND)
+    return distance, _PHASE_ORDER.index(finding.phase)

@@ -1,0 +1,25 @@
+"""What a tracer noticed that did no harm."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from whynan.diagnosis.case import Harm, Setting, is_overflow
+from whynan.diagnosis.explain import explain
+from whynan.findings import Finding
+from whynan.tracing.names import Names
+from whynan.tracing.tracer import Tracer
+
+
+def of(tracer: Tracer, names: Callable[[], Names]) -> Iterator[Finding]:
+    for trail in tracer.clamped.values():
+        origin = trail.origin
+        if is_overflow(origin) and not origin.facts.adds_to_mask:
+            finding = explain(trail, Harm("output", origin.census, origin.dtype), Setting(origin.step), names()).finding
+            finding.severity, finding.path = "warning", finding.path[:-1]
+            finding.summary += f" A {trail.label} then hides it, so the results are finite and may be wrong."
+            del finding.evidence["harm"]
+            yield finding
+    if tracer.ran_compiled_code:
+        summary = "Compiled code ran eagerly while it was traced, so results may differ in the last bits."
+        yield Finding("note", "unknown", summary, evidence={"sign": "compiled"})

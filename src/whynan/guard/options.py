@@ -1,0 +1,40 @@
+"""How a run is to be guarded."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from whynan.errors import InputError
+
+Policy = Literal["stop", "skip", "repair", "continue"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """`command` is the script's own command line, for a fix to repeat."""
+
+    on_failure: Policy = "stop"
+    out: Path | None = None
+    max_skips: int = 10
+    trace: bool = False
+    command: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.on_failure not in get_args(Policy):
+            raise InputError(f"on_failure must be one of {', '.join(get_args(Policy))}, not {self.on_failure!r}")
+        if type(self.max_skips) is not int or self.max_skips < 1:
+            raise InputError(f"max_skips must be a whole number of at least 1, not {self.max_skips!r}")
+
+
+def incident_folder(out: str | os.PathLike[str] | None) -> Path | None:
+    """`out` made absolute, as the script may change directory. It is not created until there is something to save."""
+    if out is None:
+        return None
+    folder = Path(out).absolute()
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not existing.is_dir():
+        raise InputError(f"cannot save incidents in {out}: {existing} is not a folder")
+    return folder

@@ -1,0 +1,98 @@
+"""NaN in the output of a model that runs without gradients: evaluation, generation, a teacher."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from whynan.diagnosis.case import Harm
+from whynan.findings import Finding
+from whynan.guard.context import Context
+from whynan.guard.gauges import Gauge
+from whynan.guard.recording import CallEntry, Held, Recording, leaves
+from whynan.numerics import Census, aside, census, floats, readable, tensors_in
+
+_MOST_WAITING = 32
+_MOST_BYTES = 32 << 20
+_REPLAYS = 3
+
+
+@dataclass
+class _Waiting:
+    entry: CallEntry
+    device: torch.device
+    highest: list[tuple[Gauge, torch.dtype, int]]
+
+
+class Outputs:
+    """Untraced, outputs are read with the next step's gauges, or in batches, so that they add no synchronisation."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._waiting: list[_Waiting] = []
+        self._bytes = 0
+        self._replays = 0
+        self._last: Finding | None = None
+
+    def check(self, entry: CallEntry, output: Any) -> Finding | None:
+        """Returns a finding only under the tracer, which must look at once."""
+        context = self._context
+        tensors = list(tensors_in(output))
+        if any(tensor.requires_grad for tensor in tensors) or (entry.grad_enabled and context.tracer is None):
+            return None
+        with aside():
+            parts = [values for values in map(floats, tensors) if values is not None]
+            highest = [(context.gauges.of(readable(part).amax()), part.dtype, part.numel()) for part in parts]
+            if context.tracer is not None:
+                context.gauges.read()
+        if context.tracer is None:
+            self._wait(_Waiting(entry, parts[0].device if parts else torch.device("cpu"), highest))
+            return None
+        bad = next((part for part, (gauge, *_) in zip(parts, highest, strict=True) if math.isnan(gauge.value)), None)
+        if bad is None:
+            return None
+        with aside():
+            harm = Harm("output", census(bad), bad.dtype, entry.site)
+        recording = None if entry.grad_enabled else Recording(bad.device, [entry])
+        inquiry = context.inquiry(harm, alone=True, recording=recording)
+        local = context.traced(harm, bad) or inquiry.by_replay()
+        return context.respond(inquiry, local, spoiled=False, may_stop=self.stops)
+
+    @property
+    def stops(self) -> bool:
+        options = self._context.options
+        return options.trace and options.on_failure == "stop" and not self._context.ranks.several
+
+    def _wait(self, waiting: _Waiting) -> None:
+        held = [leaf.tensor for leaf in leaves(waiting.entry.arguments) if isinstance(leaf, Held)]
+        self._bytes += sum(tensor.numel() * tensor.element_size() for tensor in held)
+        self._waiting.append(waiting)
+        # An object among the arguments may be a large cache, which must not be kept.
+        opaque = any(hasattr(leaf, "__dict__") and not callable(leaf) for leaf in leaves(waiting.entry.arguments))
+        if opaque:
+            waiting.entry.arguments = None
+        if len(self._waiting) >= _MOST_WAITING or self._bytes > _MOST_BYTES:
+            with aside():
+                self._context.gauges.read()
+            self.review()
+
+    def review(self) -> None:
+        """Call after the gauges are read, and before the weights change."""
+        waiting, self._waiting, self._bytes = self._waiting, [], 0
+        for call in waiting:
+            bad = next(((dtype, size) for gauge, dtype, size in call.highest if math.isnan(gauge.value)), None)
+            if bad is None or self._context.ruined:
+                continue
+            if self._last is not None and self._replays >= _REPLAYS:
+                self._last.count += 1
+                continue
+            self._replays += 1
+            recording = Recording(call.device, [call.entry])
+            if call.entry.arguments is None:
+                recording.broken = "the call was given an object, such as a cache, that it may have changed"
+            harm = Harm("output", Census(1, nan=1), bad[0], call.entry.site)
+            inquiry = self._context.inquiry(harm, alone=True, recording=recording)
+            self._last = self._context.respond(inquiry, inquiry.by_replay(), spoiled=False, may_stop=False)

@@ -1,0 +1,190 @@
+"""What a supervisor does at each forward and backward pass."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from whynan import internals
+from whynan.diagnosis.case import Harm
+from whynan.diagnosis.explain import explain
+from whynan.guard.context import Context
+from whynan.guard.recording import CallEntry
+from whynan.guard.settling import Settling
+from whynan.guard.state import StateChecks, state_of
+from whynan.guard.step import GradientStamp, Loss, trained_leaves
+from whynan.guard.stepping import Stepping
+from whynan.guard.update import Update
+from whynan.numerics import Census, aside, floats
+from whynan.tracing.names import is_wrapper
+from whynan.tracing.sites import Site
+
+_REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+class ModelCall:
+    """A call of an outermost model. `entry` is None inside a custom function, which is recorded whole."""
+
+    __slots__ = ("entry", "in_step", "sampled", "was_taping")
+
+    def __init__(self, entry: CallEntry | None, in_step: bool, sampled: bool, was_taping: bool) -> None:
+        self.entry, self.in_step, self.sampled, self.was_taping = entry, in_step, sampled, was_taping
+
+
+class Passes:
+    """`on_new_model` is given each model just before its first call."""
+
+    def __init__(self, context: Context, state: StateChecks, settling: Settling, stepping: Stepping) -> None:
+        self.on_new_model: Callable[[nn.Module], None] = lambda model: None
+        self.on_training: Callable[[], None] = lambda: None
+        self._context, self._state, self._settling, self._stepping = context, state, settling, stepping
+        self._ours: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+        self._foreign_call = False
+
+    def before_call(self, module: nn.Module, arguments: Any, frame: FrameType) -> ModelCall | None:
+        """None for a module that is no model of this run. Its ops are taped like any others."""
+        context, recorder = self._context, self._context.recorder
+        if internals.in_transform() or (is_wrapper(module) and not isinstance(module, _REPLICATORS)):
+            return None
+        parameter = next(module.parameters(), None) if self._admits(module) else None
+        if parameter is None:
+            return None
+        was_taping = recorder.taping
+        recorder.pause()
+        if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
+            context.journal.missed("nn.DataParallel runs its replicas in threads, whose ops cannot be traced")
+        model = module.module if isinstance(module, _REPLICATORS) else module
+        if not torch.is_grad_enabled() and not recorder.is_in_custom_function(frame):
+            return ModelCall(recorder.lone_call(model, parameter.device, arguments, frame), False, False, was_taping)
+        if not context.step.begun:
+            context.step.begun = True
+            with aside():
+                context.inventory.remember_buffers()
+            if context.tracer is not None and not self._stepping.in_update:
+                context.tracer.position.in_optimizer = False
+        return ModelCall(
+            recorder.begin_call(model, parameter.device, arguments, frame), True, context.peaks.due, was_taping
+        )
+
+    def sample(self, module: nn.Module, output: Any) -> None:
+        if not internals.in_transform() and internals.graph_task() < 0:
+            with aside():
+                self._context.peaks.sample(module, output)
+
+    def after_call(self, call: ModelCall, output: Any) -> None:
+        context, outputs = self._context, self._settling.outputs
+        if call.entry is not None:
+            if call.in_step:
+                context.recorder.end_call(call.entry, output)
+            finding = None if context.ruined else outputs.check(call.entry, output)
+            if outputs.stops and context.must_stop(finding):
+                context.halt()
+        if call.in_step or call.was_taping:
+            context.recorder.resume(after_model=call.in_step)
+
+    def _admits(self, module: nn.Module) -> bool:
+        """A model that was not given still belongs to a step that has begun, as a discriminator does."""
+        context = self._context
+        ours = self._ours.get(module)
+        if ours is None:
+            given = {id(part) for model in context.given for part in model.modules()}
+            ours = self._ours[module] = not given or any(id(part) in given for part in module.modules())
+            if ours:
+                self.on_new_model(module)
+                with aside():
+                    context.inventory.add(module)
+                self._state.at_first_sight(state_of(module))
+        if ours:
+            self._state.check_loaded()
+            if self._state.found is not None and not context.ranks.several:
+                self._settling.state_now(look_closely=False)
+        self._foreign_call = self._foreign_call or not ours
+        return ours or context.step.begun
+
+    def before_backward(self, arguments: Any, site: Site, options: dict[str, bool]) -> bool:
+        """Returns whether this backward pass belongs to the run."""
+        context, step = self._context, self._context.step
+        context.recorder.pause()
+        foreign, self._foreign_call = self._foreign_call, False
+        if foreign and not step.begun:
+            return False
+        self.on_training()
+        outputs, gradients, _ = arguments
+        self._stepping.dropping, step.backward_site = False, site
+        context.recorder.add_backward(arguments, site, **options)
+        with aside():
+            step.note_factors(outputs, gradients)
+            values = [part for part in map(floats, outputs) if part is not None and part.numel() == 1]
+            losses = [Loss(context.gauges.of(v.detach()), v.dtype, site, options["accumulates"]) for v in values]
+        step.losses += losses
+        if not context.optimizers and options["accumulates"]:
+            self._state.leaves = [weakref.ref(leaf) for leaf in trained_leaves(outputs)]
+        if context.tracer is not None:
+            context.tracer.scaled_backward = step.scaling.dynamic
+            context.tracer.protected = set()
+            self._explain_at_once(losses, values)
+        return True
+
+    def _explain_at_once(self, losses: list[Loss], values: list[torch.Tensor]) -> None:
+        context, step = self._context, self._context.step
+        with aside():
+            context.gauges.read()
+        for loss, tensor in zip(losses, values, strict=True):
+            if not loss.gauge.finite and step.found is None and not context.ruined:
+                found = context.traced(loss.harm, tensor)
+                loss.routine = found is not None and found.finding.cause == "loss_scale" and step.scaling.dynamic
+                step.found = None if loss.routine else found
+        if step.found is not None and context.options.on_failure == "stop" and not context.ranks.several:
+            self._stepping.before(Update(None, (), (), lambda: None))
+
+    def after_backward(self, result: Any, accumulates: bool) -> None:
+        context = self._context
+        if not accumulates:
+            context.recorder.end_backward(result)
+        elif self._is_manual():
+            weights = [weight for weight in self._state.trained() if weight.grad is not None]
+            gradients = [weight.grad for weight in weights if weight.grad is not None]
+            update = Update(None, weights, gradients, lambda: [gradient.zero_() for gradient in gradients], weights)
+            self._stepping.before(update)
+            self._stepping.after(update, None)
+        elif context.tracer is None:
+            context.step.gradients = GradientStamp.of(self._state.trained())
+        context.recorder.resume()
+
+    def _is_manual(self) -> bool:
+        """Whether no optimizer is there to say where a step ends, so that each backward pass is one."""
+        context = self._context
+        if context.has_optimizer is None:
+            leaves = set(map(id, self._state.trained()))
+            optimizers = (thing for thing in gc.get_objects() if issubclass(type(thing), torch.optim.Optimizer))
+            groups = (group for optimizer in optimizers for group in vars(optimizer).get("param_groups", ()))
+            context.has_optimizer = any(id(p) in leaves for group in groups for p in group["params"])
+        return not context.has_optimizer
+
+    def after_anomaly(self) -> None:
+        """Anomaly mode has raised in the middle of backward. If the step does no harm without it, that error stands."""
+        context = self._context
+        inquiry = context.inquiry(None, alone=True)
+        inquiry.setting.anomaly_mode = True
+        trail = context.tracer.latest_nan_in_backward() if context.tracer else None
+        local = context.step.found or inquiry.by_replay()
+        if trail is not None and context.step.found is None and (local is not None or inquiry.obstacle is not None):
+            harm = Harm("gradient", trail.origin.census, trail.origin.dtype)
+            local = explain(trail, harm, inquiry.setting, inquiry.names)
+        if local is not None:
+            self._stepping.abort()
+            if context.must_stop(context.respond(inquiry, local, spoiled=True, ruins=False)):
+                context.halt()
+
+    def before_load(self, owner: Any) -> dict[int, Census]:
+        self._settling.read_outputs()
+        return self._state.before_load(owner)
+
+    def after_load(self, owner: Any, before: dict[int, Census], site: Site) -> None:
+        self._state.after_load(owner, before, site)

@@ -1,0 +1,309 @@
+"""Records a step so that it can be replayed. Inside a model it does nothing."""
+
+from __future__ import annotations
+
+import enum
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from whynan import internals
+from whynan.guard import ambient
+from whynan.guard.recording import BackwardEntry, CallEntry, Entry, Held, Inner, OpEntry, Recording, Result, mapped
+from whynan.numerics import address, aside, tensors_in
+from whynan.tracing.invocation import Invocation
+from whynan.tracing.ops import Op, Role, described
+from whynan.tracing.sites import Site
+
+MOST_ENTRIES = 4000
+MOST_BYTES = 1 << 30
+_UNCHANGING = (int, float, bool, str, bytes, type(None), slice, range, type(...), enum.Enum, nn.Module, torch.Size)
+_DESCRIPTIONS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+class Recorder(internals.Observer):
+    """As a dispatch mode, it tapes the ops from a model's output to backward.
+
+    A step that computes with parameters before it calls a model shows up as a gap. From then on (`early`) the tape
+    also runs between steps, and keeps only ops that have a gradient.
+    """
+
+    layer = 1
+
+    def __init__(self, on_fault: Callable[[Exception], None]) -> None:
+        super().__init__()
+        self.early = False
+        self.taping = False
+        self._on_fault = on_fault
+        self._needs_early = False
+        self._gave_up: str | None = None
+        self._copies_inputs = False
+        self._everything = False
+        self._applying: FrameType | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        self.recording = Recording(broken=self._gave_up)
+        self.finished = False
+        self._results: dict[int, tuple[weakref.ref[Tensor], Result]] = {}
+        self._held: dict[int, tuple[weakref.ref[Tensor] | None, Held]] = {}
+        self._applied: dict[int, int] = {}
+        self._bytes = 0
+
+    def finish(self) -> None:
+        """End the step. Its recording stays until the next begins, for a second optimizer's sake."""
+        if not self._copies_inputs:
+            self._copies_inputs = any(internals.version(h.tensor) != h.version for _, h in self._held.values() if _)
+        self.early = self._needs_early
+        self.finished, self._everything, self._applying = True, False, None
+
+    def release(self) -> None:
+        """Let go of a finished step's inputs."""
+        self.reset()
+        self.finished = True
+
+    def start_early(self) -> None:
+        """Tape from now, in case the first step computes with parameters before it calls a model."""
+        self.early = True
+        self.resume()
+
+    def disable(self) -> None:
+        self._gave_up = "whynan has detached"
+        self._break(self._gave_up)
+
+    def resume(self, *, after_model: bool = False) -> None:
+        self._everything = self._everything or after_model
+        wanted = (self._everything or self.early) and not self._gave_up and (self.finished or not self.recording.broken)
+        if wanted and not self.taping:
+            self.taping = True
+            self.insert()
+
+    def pause(self) -> None:
+        if self.taping:
+            self.taping = False
+            self.withdraw()
+
+    def begin_call(self, module: nn.Module, device: torch.device, arguments: Any, frame: FrameType) -> CallEntry | None:
+        if self._within_custom_function(frame):
+            return None
+        if self.finished:
+            self.reset()
+        self.recording.device = device
+        entry = self._call_entry(module, device, arguments, frame, self._refer)
+        return entry if self._add(entry) else None
+
+    def lone_call(self, module: nn.Module, device: torch.device, arguments: Any, frame: FrameType) -> CallEntry:
+        """A call without gradients, which is no part of the step but may need a replay of its own."""
+        return self._call_entry(module, device, arguments, frame, hold)
+
+    @staticmethod
+    def _call_entry(callee: Any, device: torch.device, arguments: Any, frame: Any, refer: Any) -> CallEntry:
+        first = internals.next_sequence_number()
+        return CallEntry(
+            mapped(refer, arguments),
+            Site.of(frame),
+            torch.is_grad_enabled(),
+            ambient.Randomness.now(device),
+            callee=callee,
+            autocast=ambient.autocast_dtype(device),
+            training=getattr(callee, "training", True),
+            nodes=range(first, first),
+        )
+
+    def end_call(self, entry: CallEntry, output: Any) -> None:
+        entry.nodes = range(entry.nodes.start, internals.next_sequence_number())
+        self._note_results(output)
+
+    def add_backward(self, arguments: Any, site: Site, **options: bool) -> None:
+        if self.finished:
+            self.reset()
+        self._add(BackwardEntry(mapped(self._refer, arguments), site, **options))  # type: ignore[arg-type]
+        self._everything, self._applying = not options["accumulates"], None
+
+    def end_backward(self, gradients: Any) -> None:
+        self._note_results(gradients)
+
+    def is_in_custom_function(self, frame: FrameType) -> bool:
+        return _apply_frame(frame) is not None
+
+    @internals.never_compiled(nor_callees=True)
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op, kwargs = described(func), kwargs or {}
+        if op.role is Role.COMPOSITE:
+            return internals.run_composite(func, args, kwargs)
+        taped = False
+        try:
+            taped = (
+                not self._gave_up
+                and internals.graph_task() < 0
+                and self._tape(op, args, kwargs, internals.frame_above(1))
+            )
+        except Exception as error:
+            self._on_fault(error)
+        result = func(*args, **kwargs)
+        if taped:
+            self._note_results(result)
+        return result
+
+    def _tape(self, op: Op, args: Any, kwargs: Any, frame: FrameType) -> bool:
+        if op.role is Role.EXPORT or op.overload.namespace == "profiler" or torch.is_inference_mode_enabled():
+            return False
+        if not torch.is_grad_enabled() and self._within_custom_function(frame):
+            return False
+        self._applying = None
+        operands = list(tensors_in((args, kwargs)))
+        if not self._everything:
+            if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)):
+                return False
+            self._needs_early = self._everything = True
+        if self.finished:
+            self.reset()
+            self.recording.device = operands[0].device if operands else self.recording.device
+        if self.recording.broken or op.role is Role.COLLECTIVE:
+            for tensor in operands if op.role is Role.COLLECTIVE else ():
+                if not tensor.requires_grad:
+                    self._results.pop(id(tensor), None)  # from here on it is a value from outside
+                    self._held.pop(id(tensor), None)
+            return False
+        if not op.arguments and op.overload.namespace != "aten":
+            self.recording.broken = f"the loss uses {op.name}, which cannot be taped"
+            return False
+        if op.role is Role.IMPORT or (op.role is Role.INERT and op.writes):
+            return False
+
+        entry = OpEntry(mapped(self._refer, (args, kwargs)), Site.of(frame), torch.is_grad_enabled(), op=op.overload)
+        if op.random:
+            entry.randomness = ambient.Randomness.now(self.recording.device, only_torch=True)
+            if kwargs.get("generator") is not None:
+                entry.arguments[1]["generator"] = kwargs["generator"].clone_state()
+        if op.writes:
+            self._keep_values_before(Invocation.of(op, args, kwargs).written())
+        return self._add(entry)
+
+    def _keep_values_before(self, written: list[Tensor]) -> None:
+        targets = set(map(address, written))
+        for _, held in self._held.values():
+            if address(held.tensor) in targets and not isinstance(held.tensor, nn.Parameter):
+                self._copy(held)
+
+    def _within_custom_function(self, frame: FrameType) -> bool:
+        """A custom function's forward runs without gradients, so it is recorded whole, as one call."""
+        applying = None if torch.is_grad_enabled() else _apply_frame(frame)
+        if applying is None or applying is self._applying:
+            return applying is not None
+        self._applying = applying
+        given = applying.f_locals
+        function, number = given["cls"], internals.next_sequence_number() - 1
+        if function.__module__.startswith("torch._functorch"):
+            self._give_up("the loss is compiled")
+        elif any(tensor.requires_grad for tensor in tensors_in(given["args"])):
+            if self.finished:
+                self.reset()
+            entry = self._call_entry(function, self.recording.device, (given["args"], {}), applying, self._refer)
+            entry.grad_enabled = True
+            self._applied[number] = len(self.recording.entries)
+            self._add(entry)
+        return True
+
+    def _add(self, entry: Entry) -> bool:
+        recording = self.recording
+        if len(recording.entries) >= MOST_ENTRIES:
+            reason = f"the step has more than {MOST_ENTRIES:,} ops outside its models"
+            if any(isinstance(earlier, BackwardEntry) for earlier in recording.entries):
+                self._give_up(reason)
+            else:
+                self.finish()  # evaluation with gradients on: no backward is coming
+                return False
+        elif self._bytes > MOST_BYTES:
+            self._break(f"the step's inputs exceed {MOST_BYTES >> 20:,} MiB")
+        if not recording.broken:
+            recording.entries.append(entry)
+        return not recording.broken
+
+    def _give_up(self, reason: str) -> None:
+        self._gave_up = reason
+        self._break(reason)
+
+    def _break(self, reason: str) -> None:
+        self.reset()
+        self.recording.broken = reason
+
+    def _note_results(self, output: Any) -> None:
+        entry = len(self.recording.entries) - 1
+        for index, tensor in enumerate(tensors_in(output)):
+            if not (tensor.is_leaf and tensor.requires_grad) and entry >= 0:
+                self._results[id(tensor)] = weakref.ref(tensor), Result(entry, index)
+
+    def _refer(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            if not isinstance(value, (*_UNCHANGING, *_DESCRIPTIONS, torch.Generator)) and not callable(value):
+                self.recording.gaps.add(f"an argument of type {type(value).__name__}, which the step may have changed")
+            return value
+        known = self._results.get(id(value))
+        if known is not None and known[0]() is value:
+            return known[1]
+        return (value.grad_fn is not None and self._by_node(value)) or self._hold(value)
+
+    def _by_node(self, tensor: Tensor) -> Result | Inner | None:
+        number = internals.sequence_number(tensor.grad_fn)
+        if number in self._applied:
+            return Result(self._applied[number], tensor.output_nr)
+        for index, entry in enumerate(self.recording.entries):
+            if isinstance(entry, CallEntry) and number in entry.nodes:
+                return Inner(index, number - entry.nodes.start, tensor.output_nr, tuple(tensor.shape))
+        if "Compiled" in type(tensor.grad_fn).__name__:
+            self._give_up("the step is compiled together with its loss")
+        self.recording.gaps.add("a part of the graph that was computed outside the step's model calls")
+        self._needs_early = True
+        return None
+
+    def _hold(self, tensor: Tensor) -> Held:
+        known = self._held.get(id(tensor))
+        if known is not None and (known[0] is None or (known[0]() is tensor and _is_current(known[1], tensor))):
+            return known[1]
+        if tensor.is_leaf and tensor.requires_grad and isinstance(tensor, nn.Parameter):
+            held = Held(tensor, internals.version(tensor), True)
+            self._held[id(tensor)] = None, held
+            return held
+        held = hold(tensor)
+        self._held[id(tensor)] = weakref.ref(tensor), held
+        self._bytes += 0 if tensor.is_nested else tensor.numel() * tensor.element_size()
+        if self._copies_inputs and not tensor.requires_grad:
+            self._copy(held)
+        return held
+
+    @staticmethod
+    def _copy(held: Held) -> None:
+        if type(held.tensor) is Tensor:
+            with aside():
+                held.tensor = held.tensor.clone()
+            held.version = internals.version(held.tensor)
+
+
+def hold(value: Any) -> Any:
+    """A reference to a tensor's values that keeps no graph alive."""
+    if not isinstance(value, Tensor):
+        return value
+    requires_grad = value.requires_grad
+    if value.grad_fn is not None:
+        with internals.modes_removed():
+            value = value.detach()
+    return Held(value, internals.version(value), requires_grad)
+
+
+def _is_current(held: Held, tensor: Tensor) -> bool:
+    return held.tensor is tensor and held.version == internals.version(tensor)
+
+
+def _apply_frame(frame: FrameType | None) -> FrameType | None:
+    """The outermost `Function.apply` on the stack."""
+    found = None
+    while frame is not None:
+        if frame.f_code is internals.CUSTOM_APPLY:
+            found = frame
+        frame = frame.f_back
+    return found

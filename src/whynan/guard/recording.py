@@ -1,0 +1,131 @@
+"""A step as data: the calls of its models, and the few ops between them and backward."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from whynan.guard.ambient import Randomness
+from whynan.tracing.sites import Site
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """Tensor number `index` among the results of entry number `entry`."""
+
+    entry: int
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
+class Inner:
+    """A tensor that a model made and kept aside, such as an auxiliary loss: known by its autograd node's place."""
+
+    entry: int
+    node: int
+    index: int
+    shape: tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Held:
+    """A tensor from outside the step. `version` tells whether it has been written since."""
+
+    tensor: torch.Tensor
+    version: int
+    requires_grad: bool = False
+
+
+@dataclass(slots=True)
+class Entry:
+    """`arguments` is `(args, kwargs)` with a `Result`, `Inner` or `Held` for each tensor."""
+
+    arguments: Any
+    site: Site
+    grad_enabled: bool = True
+    randomness: Randomness | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class OpEntry(Entry):
+    op: Any
+
+
+@dataclass(slots=True, kw_only=True)
+class CallEntry(Entry):
+    """A call of a module, or of a custom autograd function."""
+
+    callee: Any
+    autocast: torch.dtype | None = None
+    training: bool = True
+    nodes: range = range(0)
+
+
+@dataclass(slots=True, kw_only=True)
+class BackwardEntry(Entry):
+    """`arguments` is `(outputs, gradients, inputs)`. With `inputs` it was `autograd.grad`, and has results."""
+
+    retain_graph: bool = False
+    create_graph: bool = False
+    accumulates: bool = True
+
+
+@dataclass
+class Recording:
+    """`gaps` says what a replay would not repeat faithfully; `broken`, why none can be tried."""
+
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    entries: list[Entry] = field(default_factory=list)
+    gaps: set[str] = field(default_factory=set)
+    broken: str | None = None
+
+    @property
+    def models(self) -> list[nn.Module]:
+        callees = [entry.callee for entry in self.entries if isinstance(entry, CallEntry)]
+        given = [leaf for entry in self.entries for leaf in leaves(entry.arguments)]
+        return list({id(m): m for m in (*callees, *given) if isinstance(m, nn.Module)}.values())
+
+
+def mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    """`value` rebuilt with `change` applied to each leaf of its lists, tuples, mappings and dataclasses."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([mapped(change, item) for item in value])
+    if kind is dict:
+        return {key: mapped(change, item) for key, item in value.items()}
+    if isinstance(value, (torch.Tensor, Result, Inner, Held)) or kind in (int, float, bool, str, type(None)):
+        return change(value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return tuple.__new__(kind, [mapped(change, item) for item in value])
+    if isinstance(value, Mapping) or (is_dataclass(value) and not isinstance(value, type)):
+        return _rebuilt(change, value)
+    return change(value)
+
+
+def _rebuilt(change: Callable[[Any], Any], value: Any) -> Any:
+    rebuilt = copy.copy(value)
+    if isinstance(value, Mapping):
+        if not hasattr(value, "__setitem__") or rebuilt is value:
+            return {key: mapped(change, item) for key, item in value.items()}
+        for key, item in value.items():
+            rebuilt[key] = mapped(change, item)
+    else:
+        for part in fields(value):
+            object.__setattr__(rebuilt, part.name, mapped(change, getattr(value, part.name, None)))
+    return rebuilt
+
+
+def leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def collect(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    mapped(collect, value)
+    return found

@@ -1,0 +1,90 @@
+"""Runs a saved incident again, in a process that need not be the one that failed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from whynan.diagnosis.case import Setting
+from whynan.errors import InputError
+from whynan.findings import Finding, Report, serial
+from whynan.guard import codec, incident
+from whynan.guard.incident import Manifest, SavedModel
+from whynan.guard.inquiry import Inquiry
+from whynan.guard.ranks import Ranks
+from whynan.guard.recording import Recording
+from whynan.guard.replay import Replay
+from whynan.tracing.names import Names, tidy
+
+
+def replay_incident(folder: Path, build: Callable[[Sequence[SavedModel]], Sequence[nn.Module]]) -> Report:
+    """`build` returns the saved models, with any weights. Raises `InputError` for an incident that cannot be used."""
+    manifest = incident.read_manifest(folder)
+    saved = Report.from_dict(incident.read_json(folder / "report.json"))
+    if manifest.incomplete and not (manifest.entries and (folder / incident.WEIGHTS).exists()):
+        raise InputError(f"{folder} holds a report and no step to replay: {manifest.incomplete}")
+    batch, weights = (incident.read_tensors(folder / name) for name in (incident.BATCH, incident.WEIGHTS))
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    models = build(manifest.models)
+    named = [_restore(model, manifest.models[n], _of_model(weights, n), device) for n, model in enumerate(models)]
+    entries = codec.Decoder(models, named, batch, device).entries(manifest.entries)
+
+    replay = Replay(Recording(device, entries, set(manifest.gaps)))
+    inquiry = Inquiry(replay, _setting(manifest), Names(models), Ranks(lambda _: None).alone())
+    original = next(iter(saved.findings), None)
+    scale = inquiry.setting.loss_scale
+    routine_may_hide_it = inquiry.setting.dynamic_scale and scale > 1 and original and original.cause != "loss_scale"
+    diagnosis = inquiry.by_replay(1 / scale if routine_may_hide_it else 1.0)
+    report = Report(history=saved.history, ranges=saved.ranges)
+    if diagnosis is not None:
+        inquiry.prove(diagnosis)
+        diagnosis.finding.rank = original and original.rank
+        report.findings.append(diagnosis.finding)
+    elif inquiry.obstacle or manifest.incomplete or replay.gaps:
+        reason = inquiry.obstacle or manifest.incomplete or f"it left out {'; '.join(sorted(replay.gaps))}"
+        report.unseen.append(f"the failure did not come again, and the replay was not whole: {reason}")
+    else:
+        report.findings.append(_passed(original, device))
+    return report
+
+
+def _passed(original: Finding | None, device: torch.device) -> Finding:
+    if original is not None and original.phase in ("init", "optimizer"):
+        return original  # a replay ends before the update
+    summary = f"The saved step passes here, on {device.type}. Suspect a race, a kernel or the hardware where it failed."
+    return Finding("warning", "transient", summary, step=original and original.step)
+
+
+def _setting(manifest: Manifest) -> Setting:
+    known = {part.name for part in fields(Setting)}
+    return serial.decode(Setting, {key: value for key, value in manifest.setting.items() if key in known}, "setting")
+
+
+def _of_model(weights: Mapping[str, torch.Tensor], number: int) -> dict[str, torch.Tensor]:
+    return {key.partition("/")[2]: tensor for key, tensor in weights.items() if key.startswith(f"{number}/")}
+
+
+def _restore(
+    model: nn.Module, saved: SavedModel, weights: Mapping[str, torch.Tensor], device: torch.device
+) -> dict[str, torch.Tensor]:
+    """Give `model` the saved tensors, dtypes included, and return its own by name."""
+    own = {name: getattr(module, attribute) for name, (module, attribute) in incident.tensor_places(model).items()}
+    filled = {id(own[name]) for name in weights.keys() & own.keys()}
+    unmatched = sorted(weights.keys() - own.keys()) or [name for name, t in own.items() if id(t) not in filled]
+    if unmatched:
+        side = "the incident" if unmatched[0] in weights else "this model"
+        raise InputError(f"this model is not the incident's {saved.type}: only {side} has {unmatched[0]}")
+    for name, values in weights.items():
+        if isinstance(own[name], nn.Parameter) and own[name].shape != values.shape:
+            raise InputError(
+                f"{name} has shape {tuple(own[name].shape)} here and {tuple(values.shape)} in the incident"
+            )
+        own[name].data = values.to(device)
+    model.train(saved.training.get("", True))
+    for path, module in model.named_modules():
+        module.training = saved.training.get(tidy(path), module.training)
+    return own

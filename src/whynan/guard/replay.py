@@ -1,0 +1,291 @@
+"""Runs a recorded step again, as it was or with one thing changed."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from whynan import internals
+from whynan.diagnosis.case import Harm, HarmKind
+from whynan.diagnosis.experiments import CannotRun, Change
+from whynan.guard import ambient, variation
+from whynan.guard.recording import (
+    BackwardEntry,
+    CallEntry,
+    Entry,
+    Held,
+    Inner,
+    OpEntry,
+    Recording,
+    Result,
+    leaves,
+    mapped,
+)
+from whynan.guard.sandbox import Sandbox, is_sharded, precision_of
+from whynan.numerics import HALF, aside, census, is_finite, tensors_in
+from whynan.tracing.tracer import Tracer
+from whynan.tracing.trail import Trail, blame_order
+
+
+@dataclass
+class Failure:
+    """The harm that a replay met, with its trail if it was traced."""
+
+    harm: Harm
+    trail: Trail | None
+    entry: int
+
+
+@dataclass
+class Replay:
+    """`buffers` are their values before the step. `judged` has the `id` of each parameter whose gradient matters."""
+
+    recording: Recording
+    buffers: Mapping[tuple[int, str], Tensor] = field(default_factory=dict)
+    judged: Collection[int] = ()
+    gaps: set[str] = field(default_factory=set)
+
+    @property
+    def low_precision(self) -> torch.dtype | None:
+        """The half precision that the step ran in, if any."""
+        entries = self.recording.entries
+        used = {entry.autocast for entry in entries if isinstance(entry, CallEntry)}
+        used |= {parameter.dtype for model in self.recording.models for parameter in model.parameters()}
+        for leaf in (leaf for entry in entries for leaf in leaves(entry.arguments)):
+            used.add(leaf.tensor.dtype if isinstance(leaf, Held) else leaf if isinstance(leaf, torch.dtype) else None)
+        return next((dtype for dtype in HALF if dtype in used), None)
+
+    @property
+    def is_sharded(self) -> bool:
+        return is_sharded(self.recording.models)
+
+    def fails(self, change: Change) -> bool:
+        return self.failure(change) is not None
+
+    def failure(self, change: Change, *, step: int | None = None, together: bool = False) -> Failure | None:
+        """The first harm in the step, or None. With `step` it is traced. With `together`, all ranks are doing this."""
+        with self.running(together) as sandbox, ExitStack() as stack:
+            run = _Run(self, sandbox, change)
+            if step is not None:
+                run.tracer = Tracer(run.faults.append, step)
+                run.tracer.scaled_backward = True
+                run.tracer.position.moment = "before_forward"
+                run.tracer.start()
+                stack.callback(run.tracer.stop)
+            failure = run.to_first_harm()
+        if run.faults:
+            raise CannotRun(f"tracing it failed: {run.faults[0]!r}")
+        return failure
+
+    @contextmanager
+    def losses(self, last_entry: int) -> Iterator[Callable[[torch.dtype | None], Tensor]]:
+        """Yield a function that recomputes, in a given precision, the loss that entry `last_entry` used."""
+        with self.running(together=False) as sandbox:
+            yield lambda precision: _Run(self, sandbox, Change(precision=precision)).to_loss(last_entry)
+
+    @contextmanager
+    def running(self, together: bool) -> Iterator[Sandbox]:
+        if self.recording.broken or not self.recording.entries:
+            raise CannotRun(self.recording.broken or "no call of a model was seen in this step")
+        sandbox = Sandbox(self.recording.models, self.buffers, together)
+        try:
+            with sandbox.entered(self.recording.device):
+                yield sandbox
+        except CannotRun:
+            raise
+        except (torch.OutOfMemoryError, MemoryError):
+            raise CannotRun("it does not fit in memory") from None
+        except Exception as error:  # the model's own code, on stand-ins or in a precision that it does not support
+            raise CannotRun(f"it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}") from error
+        finally:
+            self.gaps |= sandbox.hidden_state | self.recording.gaps
+
+
+class _Run:
+    """One pass over a recording."""
+
+    def __init__(self, replay: Replay, sandbox: Sandbox, change: Change) -> None:
+        self.replay, self.sandbox, self.change = replay, sandbox, change
+        self.entries = replay.recording.entries
+        self.device = replay.recording.device
+        self.tracer: Tracer | None = None
+        self.faults: list[Exception] = []
+        self.results: dict[int, list[Tensor]] = {}
+        self.inner: dict[tuple[int, int], list[Tensor]] = {}
+        self.held: dict[Held, Tensor] = {}
+        uses = [(n, leaf) for n, entry in enumerate(self.entries) for leaf in leaves(entry.arguments)]
+        self.last_use = {leaf.entry: n for n, leaf in uses if isinstance(leaf, (Result, Inner))}
+        self.wanted = {(leaf.entry, leaf.node) for _, leaf in uses if isinstance(leaf, Inner)}
+        self.substitute = variation.without_samples(self.entries, change.without_samples)
+
+        if sandbox.sharded and change != Change(change.gradient_factor):
+            raise CannotRun("the model is sharded")
+        variation.require_memory(replay.recording, change)
+        widened = set(map(id, change.in_float32.modules())) if change.in_float32 else set()
+        sandbox.stand_in(lambda m, t: precision_of(t, torch.float32 if id(m) in widened else change.precision))
+
+    def to_first_harm(self) -> Failure | None:
+        with self._changed():
+            for number, entry in enumerate(self.entries):
+                failure = self._backward(number, entry) if isinstance(entry, BackwardEntry) else self._forward(number)
+                if failure is not None:
+                    return failure
+                self._release(number)
+        return self._bad_buffer()
+
+    def to_loss(self, last: int) -> Tensor:
+        with self._changed():
+            for number, entry in enumerate(self.entries):
+                if not isinstance(entry, BackwardEntry):
+                    self._forward(number)
+                elif number >= last or all(not isinstance(e, BackwardEntry) for e in self.entries[number + 1 :]):
+                    return torch.stack([loss.float().sum() for loss in self._resolve(entry)[0]]).sum()
+                elif not entry.accumulates:
+                    self._backward(number, entry)
+                self._release(number)
+        raise CannotRun("the step has no loss")
+
+    @contextmanager
+    def _changed(self) -> Iterator[None]:
+        with (
+            ambient.autocast_redirected(self.change.precision),
+            variation.in_float32(self.change.in_float32, self.device),
+        ):
+            yield
+
+    def _release(self, number: int) -> None:
+        self.results = {entry: values for entry, values in self.results.items() if self.last_use.get(entry, 0) > number}
+
+    def _forward(self, number: int) -> Failure | None:
+        entry = self.entries[number]
+        args, kwargs = self._resolve(entry)
+        if entry.randomness is not None:
+            entry.randomness.restore(self.device)
+        with torch.set_grad_enabled(entry.grad_enabled and not self.sandbox.sharded):
+            if isinstance(entry, OpEntry):
+                output = entry.op(*args, **kwargs)
+            else:
+                assert isinstance(entry, CallEntry)
+                output = self._call(number, entry, args, kwargs)
+        self.results[number] = list(tensors_in(output))
+        if isinstance(entry, CallEntry) and not entry.grad_enabled:
+            return self._first_bad("output", [t for t in self.results[number] if _has_nan(t)], number)
+        return None
+
+    def _call(self, number: int, entry: CallEntry, args: Any, kwargs: Any) -> Any:
+        callee = entry.callee
+        if isinstance(callee, nn.Module) and callee.training != entry.training:
+            callee.train(entry.training)
+        first = internals.next_sequence_number()
+
+        def keep_inner(result: Any) -> None:
+            key = number, internals.next_sequence_number() - 1 - first
+            if key in self.wanted and key not in self.inner:
+                self.inner[key] = list(tensors_in(result))
+
+        self.sandbox.on_result = keep_inner if self.wanted else None
+        try:
+            with ambient.autocast(self.device, entry.autocast):
+                return (callee if isinstance(callee, nn.Module) else callee.apply)(*args, **kwargs)
+        finally:
+            self.sandbox.on_result = None
+
+    def _backward(self, number: int, entry: BackwardEntry) -> Failure | None:
+        outputs, gradients, inputs = self._resolve(entry)
+        losses = [output for output in outputs if output.numel() == 1]
+        passed_on = [output for output in outputs if output.numel() > 1 and _has_nan(output)]
+        failure = self._first_bad("loss", losses, number) or self._first_bad("output", passed_on, number)
+        if failure is not None:
+            return failure
+        if self.sandbox.sharded:
+            self.replay.gaps.add("the backward pass of a sharded model")
+            return None
+        pairs = [(out, grad) for out, grad in zip(outputs, gradients, strict=True) if out.requires_grad]
+        factor = self.change.gradient_factor if entry.accumulates else 1.0
+        outputs, gradients = [out for out, _ in pairs], [(grad * factor).to(out.dtype) for out, grad in pairs]
+        if not entry.accumulates:
+            self.results[number] = list(
+                tensors_in(torch.autograd.grad(outputs, inputs, gradients, True, entry.create_graph, allow_unused=True))
+            )
+            return None
+        if outputs:
+            torch.autograd.backward(outputs, gradients, entry.retain_graph, entry.create_graph, inputs=inputs or None)
+        failures = []
+        for real, stand_in in self.sandbox.parameters:
+            matters = stand_in.grad is not None and (not self.replay.judged or id(real) in self.replay.judged)
+            if matters and (failure := self._first_bad("gradient", list(tensors_in(stand_in.grad)), number)):
+                failure.harm.tensor = real
+                failures.append(failure)
+                if self.tracer is None:
+                    break
+        return min(failures, key=lambda failure: blame_order(failure.trail), default=None)
+
+    def _bad_buffer(self) -> Failure | None:
+        for model in self.replay.recording.models:
+            for module in model.modules():
+                for name, buffer in internals.own_buffers(module).items():
+                    was_finite = is_finite(self.replay.buffers.get((id(module), name), buffer))
+                    failure = self._first_bad("buffer", [buffer], len(self.entries)) if was_finite else None
+                    if failure is not None and not (failure.trail and failure.trail.origin.deliberate):
+                        failure.harm.tensor = self.sandbox.real_buffer(module, name)
+                        return failure
+        return None
+
+    def _first_bad(self, kind: HarmKind, tensors: list[Tensor], number: int) -> Failure | None:
+        with aside():
+            bad = next((tensor for tensor in tensors if not is_finite(tensor)), None)
+            if bad is None:
+                return None
+            site = self.entries[min(number, len(self.entries) - 1)].site
+            harm = Harm(kind, census(bad), bad.dtype, site)
+        return Failure(harm, self.tracer.trail_of(bad) if self.tracer else None, number)
+
+    def _resolve(self, entry: Entry) -> Any:
+        if self.tracer is not None:
+            self.tracer.position.site_override = entry.site
+        return mapped(self._value, entry.arguments)
+
+    def _value(self, leaf: Any) -> Any:
+        if isinstance(leaf, Result):
+            return self.results[leaf.entry][leaf.index]
+        if isinstance(leaf, Inner):
+            found = self.inner.get((leaf.entry, leaf.node), [])[leaf.index : leaf.index + 1]
+            if not found or tuple(found[0].shape) != leaf.shape or self.change.precision or self.change.in_float32:
+                raise CannotRun("the loss uses a tensor from inside the model that cannot be found again")
+            return found[0]
+        if isinstance(leaf, Held):
+            if leaf not in self.held:
+                self.held[leaf] = self._fresh(leaf)
+            return self.held[leaf]
+        if isinstance(leaf, torch.dtype) and leaf in HALF:
+            return self.change.precision or leaf
+        if isinstance(leaf, torch.Generator):
+            return leaf.clone_state()
+        is_state = hasattr(leaf, "__dict__") and not callable(leaf) and not isinstance(leaf, torch.dtype)
+        return copy.deepcopy(leaf) if is_state else leaf
+
+    def _fresh(self, held: Held) -> Tensor:
+        tensor = held.tensor
+        dtype = precision_of(tensor, self.change.precision)
+        if held.requires_grad and tensor.requires_grad and not self.sandbox.sharded:
+            return self.sandbox.parameter(tensor, dtype)
+        if id(tensor) in self.sandbox.stand_ins:
+            return self.sandbox.stand_ins[id(tensor)]
+        if internals.version(tensor) != held.version:
+            self.replay.gaps.add("an input that was changed in place after the step had read it")
+        with torch.no_grad(), ExitStack() as stack:
+            if self.tracer is not None and self.tracer.pause():
+                stack.callback(self.tracer.resume)
+            fresh = self.substitute(tensor.detach().to(dtype, copy=True))
+        return fresh.requires_grad_(held.requires_grad)
+
+
+def _has_nan(tensor: Tensor) -> bool:
+    with aside():
+        return not is_finite(tensor) and census(tensor).nan > 0

@@ -1,0 +1,69 @@
+"""Checks that cannot wait for the next step, or for which none is coming. Each rank makes them alone."""
+
+from __future__ import annotations
+
+from whynan.diagnosis.case import Harm, is_routine
+from whynan.guard.context import Context
+from whynan.guard.outputs import Outputs
+from whynan.guard.state import StateChecks
+from whynan.numerics import aside, census, is_finite
+
+
+class Settling:
+    def __init__(self, context: Context, state: StateChecks) -> None:
+        self.outputs = Outputs(context)
+        self._context, self._state = context, state
+        self._clean_at = 0
+
+    def read_outputs(self) -> None:
+        with aside():
+            self._context.gauges.read()
+        self.outputs.review()
+
+    def state_now(self, *, look_closely: bool, may_raise: bool = True) -> bool:
+        """Whether the state is clean. Without `look_closely`, only checks that were already started are read."""
+        context = self._context
+        self.read_outputs()
+        if context.ruined:
+            return False
+        found = self._state.spoiled(look_closely=look_closely)
+        if found is None and look_closely:
+            buffer = self._state.bad_buffer()
+            inquiry = buffer and context.inquiry(buffer.harm, alone=True)
+            found = buffer and inquiry and (buffer.found or inquiry.by_replay())
+        if found is not None:
+            finding = context.respond(context.inquiry(None, alone=True), found, spoiled=True)
+            if may_raise and context.must_stop(finding):
+                context.halt()
+        return found is None
+
+    def before_save(self) -> bool:
+        attempted = self._context.journal.ledger.attempted
+        if attempted != self._clean_at and self.state_now(look_closely=True):
+            self._clean_at = attempted
+        return attempted == self._clean_at
+
+    def at_the_end(self) -> None:
+        context = self._context
+        self.read_outputs()
+        if context.stopped is not None or context.ruined:
+            return
+        loss = context.step.bad_loss
+        if loss is not None and not loss.routine:
+            inquiry = context.inquiry(loss.harm, alone=True)
+            context.respond(inquiry, context.step.found or inquiry.by_replay(), spoiled=True)
+        elif self.state_now(look_closely=True, may_raise=False) and not context.optimizers:
+            self._unapplied_gradient()
+
+    def _unapplied_gradient(self) -> None:
+        """A backward pass with no update after it, as when one step is being debugged under the tracer."""
+        context = self._context
+        for weight in self._state.trained() if context.tracer is not None else ():
+            with aside():
+                if weight.grad is None or is_finite(weight.grad):
+                    continue
+                harm = Harm("gradient", census(weight.grad), weight.dtype, None, weight)
+            found = context.traced(harm, weight.grad, steps_ago=not context.has_optimizer)
+            if found and found.origin and not (is_routine(found.origin) and context.setting().dynamic_scale):
+                context.respond(context.inquiry(harm, alone=True), found, spoiled=True)
+                return

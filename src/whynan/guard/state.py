@@ -1,0 +1,218 @@
+"""Checks of weights, buffers and optimizer state: at first sight, after a load, after an update, before a save."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from whynan.diagnosis.case import Harm, HarmKind
+from whynan.diagnosis.explain import Diagnosis
+from whynan.guard import symptoms
+from whynan.guard.context import Context
+from whynan.guard.gauges import Gauge
+from whynan.guard.update import optimizer_state
+from whynan.numerics import Census, aside, census, is_finite
+from whynan.tracing.sites import Site
+
+# A tensor's kind, the parameter or buffer that names it, and its values.
+Piece = tuple[HarmKind, torch.Tensor, torch.Tensor]
+STATE_EVERY = 100
+
+
+def state_of(owner: Any) -> Iterator[Piece]:
+    """The tensors of a model, or the state of an optimizer."""
+    if isinstance(owner, nn.Module):
+        lazy = nn.parameter.UninitializedTensorMixin
+        yield from (("parameter", p, p) for p in owner.parameters() if not isinstance(p, lazy))
+        yield from (("buffer", b, b) for b in owner.buffers() if not isinstance(b, lazy))
+    else:
+        yield from (("optimizer state", parameter, values) for parameter, values in optimizer_state(owner))
+
+
+@dataclass
+class BadBuffer:
+    harm: Harm
+    found: Diagnosis | None
+    before_step: bool
+
+
+@dataclass
+class _Loaded:
+    kind: HarmKind
+    name: weakref.ref[torch.Tensor]
+    values: weakref.ref[torch.Tensor]
+    site: Site
+
+
+class StateChecks:
+    """`found` waits here until the supervisor acts on it, which among ranks is at the next step."""
+
+    def __init__(self, context: Context) -> None:
+        self.found: Diagnosis | None = None
+        self.likely_cause: Diagnosis | None = None
+        self.leaves: list[weakref.ref[torch.Tensor]] = []  # what is trained, where no optimizer says so
+        self._context = context
+        self._loaded: list[_Loaded] = []
+        self._written: tuple[Gauge, Site] | None = None
+
+    def at_first_sight(self, state: Iterable[Piece]) -> None:
+        """Accept what is non-finite on purpose, such as a mask or a sentinel."""
+        state = list(state)
+        self._check_loaded({id(name) for _, name, _ in state}.__contains__)
+        for harm, values in self._offenders(state, Site.here()):
+            if not self._is_deliberate(harm, values):
+                self._note(harm, values, "was already non-finite when first used (loaded so, or never initialised)")
+
+    def _is_deliberate(self, harm: Harm, values: torch.Tensor) -> bool:
+        tracer, counted = self._context.tracer, harm.census
+        trail = tracer.trail_of(values) if tracer else None
+        origin = trail and trail.origin
+        is_mask = counted.bad == counted.negative_inf and harm.kind != "optimizer state"
+        if origin and origin.birth in ("unwritten", "received"):
+            accepted = True  # garbage is harmless until it is read, and then its trail leads here
+        elif harm.kind == "buffer":
+            accepted = not origin or not counted.nan or origin.birth in ("constant", "imported")
+        else:
+            accepted = is_mask and not (origin and origin.birth == "computed" and origin.op != "log")
+        if accepted and self.found is None:
+            with aside():
+                self._context.inventory.tolerate(values)
+            if tracer and not origin:
+                tracer.adopt(values, "unseen" if counted.nan else "constant", harm.kind)
+        return accepted
+
+    def before_load(self, owner: Any) -> dict[int, Census]:
+        """What is non-finite already, by position in the model's state."""
+        tracer, before = self._context.tracer, {}
+        with aside():
+            for number, (_, _, values) in enumerate(state_of(owner) if isinstance(owner, nn.Module) else ()):
+                trail = tracer.trail_of(values) if tracer else None
+                if not is_finite(values) and not (trail and trail.origin.birth == "unwritten"):
+                    before[number] = census(values)
+        return before
+
+    def after_load(self, owner: Any, before: dict[int, Census], site: Site) -> None:
+        """Note what was loaded non-finite. It is reported when it is next used, as the program may yet mend it."""
+        tracer = self._context.tracer
+        with aside():
+            for number, (kind, name, values) in enumerate(state_of(owner)):
+                if is_finite(values):
+                    continue
+                counted, earlier = census(values), before.get(number, Census(0))
+                is_mask = counted.bad == counted.negative_inf and (kind == "buffer" or earlier.negative_inf)
+                is_sentinel = kind == "buffer" and earlier.bad and (earlier.nan or not counted.nan)
+                if tracer:
+                    tracer.adopt(values, "constant" if is_mask or is_sentinel else "loaded", "load_state_dict")
+                if is_mask or is_sentinel:
+                    self._context.inventory.tolerate(values)
+                else:
+                    self._loaded.append(_Loaded(kind, weakref.ref(name), weakref.ref(values), site))
+
+    def check_loaded(self) -> None:
+        if self._loaded:
+            ours = {id(name) for model in self._context.models() for _, name, _ in state_of(model)}
+            self._check_loaded((ours | {id(name) for _, name, _ in state_of(self._context.optimizer())}).__contains__)
+
+    def _check_loaded(self, is_ours: Callable[[int], bool]) -> None:
+        loaded, self._loaded = self._loaded, []
+        for entry in loaded:
+            name, values = entry.name(), entry.values()
+            if name is None or values is None:
+                continue
+            if not is_ours(id(name)):
+                self._loaded.append(entry)
+                continue
+            with aside():
+                counted = census(values)
+            if counted.bad:
+                self._note(Harm(entry.kind, counted, values.dtype, entry.site, name), values, "was loaded non-finite")
+
+    def after_update(self, weights: Sequence[torch.Tensor], with_state: bool) -> None:
+        """Start the check of what an update wrote. Its result is read with the next step's."""
+        context = self._context
+        state = [values for _, values in optimizer_state(context.optimizer())] if with_state else []
+        with aside():
+            self._written = context.gauges.norm(context.inventory.to_check([*weights, *state])), Site.here()
+
+    def spoiled(self, *, look_closely: bool) -> Diagnosis | None:
+        """Take any finding about the state. The gauges must have been read."""
+        written, self._written = self._written, None
+        self.check_loaded()
+        if self.found is None and written is not None and not written[0].finite:
+            for harm, values in self._offenders(self._trained_state(), written[1]):
+                self._note(harm, values, None, steps_ago=1)
+        if self.found is None and look_closely:
+            for harm, values in self._offenders(self._trained_state(), None):
+                if not self._is_deliberate(harm, values):
+                    self._note(harm, values, "was changed between steps", steps_ago=not self._context.has_optimizer)
+        found, self.found = self.found, None
+        return found
+
+    def bad_buffer(self) -> BadBuffer | None:
+        """A buffer that has turned non-finite, unless the tracer knows that it was meant to."""
+        context = self._context
+        buffers: list[Piece] = [("buffer", buffer, buffer) for buffer in context.inventory.changed_buffers()]
+        for harm, values in self._offenders(buffers, context.step.backward_site):
+            found = context.traced(harm, values)
+            origin = found and found.origin
+            if harm.census.bad == harm.census.negative_inf or (
+                origin and origin.birth in ("constant", "unwritten") and not origin.in_batch
+            ):
+                with aside():
+                    context.inventory.tolerate(values)
+            elif found is not None or context.inventory.was_finite(values):
+                return BadBuffer(harm, found, not context.inventory.was_finite(values))
+            else:
+                self.accept_buffer(harm)
+        return None
+
+    def accept_buffer(self, harm: Harm) -> None:
+        """A buffer that code outside the model made non-finite: a sentinel, for all that can be known untraced."""
+        assert harm.tensor is not None
+        with aside():
+            self._context.inventory.tolerate(harm.tensor)
+        if harm.census.nan:
+            self._context.named(harm)
+            finding = symptoms.poisoned(harm, self._context.journal.ledger.attempted, "was changed outside the model")
+            finding.severity = "warning"
+            self._context.journal.add(finding)
+
+    def trained(self) -> Iterator[torch.Tensor]:
+        """The latest optimizer's parameters or, without one, what the latest backward pass reached."""
+        for group in getattr(self._context.optimizer(), "param_groups", ()):
+            yield from group["params"]
+        yield from (leaf for reference in self.leaves if (leaf := reference()) is not None)
+
+    def _trained_state(self) -> Iterator[Piece]:
+        for model in self._context.models():
+            yield from (piece for piece in state_of(model) if piece[0] == "parameter")
+        yield from (("parameter", p, p) for p in self.trained())
+        yield from state_of(self._context.optimizer())
+
+    def _offenders(self, state: Iterable[Piece], site: Site | None) -> Iterator[tuple[Harm, torch.Tensor]]:
+        for kind, name, values in state:
+            with aside():
+                counted = census(values) if self._context.inventory.offends(values) else None
+            if counted is not None and self.found is None:
+                yield Harm(kind, counted, values.dtype, site, name), values
+
+    def _note(self, harm: Harm, values: torch.Tensor, how: str | None, steps_ago: int = 0) -> None:
+        """`how` says how untraced state came to be non-finite; None, that the last update did it."""
+        if self.found is not None:
+            return
+        context = self._context
+        context.named(harm)
+        traced = context.traced(harm, values, steps_ago)
+        if traced is not None and traced.origin is not None and traced.origin.birth != "unseen":
+            self.found = traced
+        elif self.likely_cause is not None and steps_ago:
+            self.found = self.likely_cause
+        elif how is None:
+            self.found = Diagnosis(symptoms.spoiled_by_update(harm, context.setting(steps_ago)))
+        else:
+            self.found = Diagnosis(symptoms.poisoned(harm, context.journal.ledger.attempted, how))

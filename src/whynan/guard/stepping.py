@@ -1,0 +1,153 @@
+"""The end of a step: the check, the policy, the count, and what the next step needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from whynan.diagnosis.case import Harm
+from whynan.guard import forecast, ledger
+from whynan.guard.checkup import Checkup, Decision
+from whynan.guard.context import Context
+from whynan.guard.settling import Settling
+from whynan.guard.state import STATE_EVERY, StateChecks
+from whynan.guard.step import Outcome, Step
+from whynan.guard.update import Update
+from whynan.numerics import address, aside, census
+from whynan.tracing.sites import Site
+
+_LIVE_STEPS = 50
+
+
+class Stepping:
+    """An `Update` with no optimizer stands for a program that updates its weights by hand."""
+
+    def __init__(self, context: Context, state: StateChecks, settling: Settling, harmless: Callable[..., Any]) -> None:
+        self.dropping = False  # the last backward pass's gradients are to be dropped, by every optimizer
+        self._context, self._state, self._settling, self._harmless = context, state, settling, harmless
+        self._checkup = Checkup(context, state)
+        self._movement = forecast.Movement(context.gauges)
+        self._decision: Decision | None = None
+        self._trace_until = 0
+
+    @property
+    def in_update(self) -> bool:
+        return self._decision is not None
+
+    def before(self, update: Update) -> None:
+        context = self._context
+        if self.dropping:
+            self._decision = self._not_applied()
+            update.drop()
+            return
+        self._decision = decision = self._checkup.before(update)
+        self._settling.outputs.review()
+        if decision.finding is not None and context.options.on_failure != "continue":
+            decision.outcome.applied, self.dropping = False, True
+            with aside():
+                context.inventory.restore_buffers()
+            if context.must_stop(decision.finding):
+                self.abort()
+                context.halt()
+            update.drop()
+        elif decision.outcome.applied:
+            with aside():
+                self._movement.before(update, context.journal.ledger.applied)
+            self._protect(update.weights)
+
+    def evaluate_again(self) -> None:
+        if self.in_update:
+            self._context.step = Step()
+            self._context.recorder.finish()
+            self._context.recorder.resume()
+
+    def after(self, update: Update, applied: bool | None) -> None:
+        context, decision = self._context, self._decision
+        if decision is None:
+            return
+        if applied is not None:
+            decision.outcome.applied = applied and not self.dropping
+        manual, tracer = update.optimizer is None, context.tracer
+        if decision.outcome.applied and not context.ruined and not manual:
+            due = context.journal.ledger.applied % STATE_EVERY == 0
+            self._state.after_update(update.weights, due or (tracer is not None and tracer.optimizer_met_bad_values()))
+            with aside():
+                self._movement.after(update)
+        self._finish(decision, manual)
+        if tracer is not None and not context.ranks.several and not manual:
+            self._settling.state_now(look_closely=False)
+
+    def abort(self) -> None:
+        """Count the current step as not applied, and end it."""
+        decision = self._decision or self._not_applied()
+        decision.outcome.applied = decision.trace_next_steps = False
+        self._finish(decision, manual=False)
+
+    def _not_applied(self) -> Decision:
+        return Decision(Outcome(ledger.Point(self._context.journal.ledger.attempted), False, False))
+
+    def _finish(self, decision: Decision, manual: bool) -> None:
+        context, outcome = self._context, decision.outcome
+        ledger.enter(
+            context.journal.ledger, outcome.point, applied=outcome.applied, nonfinite_loss=outcome.nonfinite_loss
+        )
+        context.response.note_step(self.dropping)
+        self._warn_early(outcome.point.step)
+        self._decision, context.step = None, Step()
+        attempted = context.journal.ledger.attempted
+
+        located = decision.finding is not None and decision.finding.op is not None
+        if context.ruined or (not context.options.trace and (located or attempted >= self._trace_until > 0)):
+            self._trace_until = 0
+            context.stop_tracing()
+        elif decision.trace_next_steps and context.tracer is None:
+            self._trace_until = attempted + _LIVE_STEPS
+            context.start_tracing()
+        if context.tracer is not None:
+            context.tracer.next_step(attempted, update_follows=manual)
+
+        context.recorder.finish()
+        if len(context.optimizers) < 2 and attempted > 2:
+            context.recorder.release()
+        if attempted % STATE_EVERY == 0:
+            with aside():
+                context.inventory.refresh()
+        context.recorder.resume()
+
+    def _warn_early(self, step: int) -> None:
+        context = self._context
+        if context.ruined:
+            return
+        points = ledger.recent(context.journal.ledger)
+        for finding in (
+            context.peaks.review(step, context.names),
+            self._movement.review(points),
+            *forecast.runaways(points),
+        ):
+            if finding is not None:
+                finding.rank = context.ranks.rank
+                context.journal.add_once(finding, tell=not finding.rank)
+
+    def _protect(self, weights: Sequence[torch.Tensor]) -> None:
+        """Have the tracer take back an op that spoils one of `weights`."""
+        context, tracer = self._context, self._context.tracer
+        if tracer is not None and context.options.on_failure != "continue" and not context.ranks.several:
+            tracer.protected = set(map(address, weights))
+            tracer.on_spoil = lambda tensor, undo: self._harmless(self._take_back, tensor, undo)
+
+    def _take_back(self, tensor: torch.Tensor, undo: Callable[[], object]) -> None:
+        context = self._context
+        weight = next((weight for weight in self._state.trained() if address(weight) == address(tensor)), None)
+        with aside():
+            harm = Harm("parameter", census(tensor), tensor.dtype, Site.here(), weight)
+        found = None if weight is None else context.traced(harm, tensor, steps_ago=not self.in_update)
+        if found is None or found.origin is None or (found.origin.deliberate and not harm.census.nan):
+            return
+        undo()
+        inquiry = context.inquiry(harm, alone=True)
+        if self.in_update:
+            self.abort()
+        context.respond(inquiry, found, spoiled=True)
+        context.halt()

@@ -1,0 +1,71 @@
+"""Acting when a program imports a package, without importing it ourselves."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+@contextmanager
+def when_imported(name: str, action: Callable[[], object]) -> Iterator[None]:
+    """Call `action` once: now if the module `name` is imported already, or else as soon as it has been."""
+    finder = _Finder(name, action)
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        finder.retire()
+
+
+class _Finder(MetaPathFinder):
+    def __init__(self, name: str, action: Callable[[], object]) -> None:
+        self._name, self._action = name, action
+        self._searching = False
+
+    def find_spec(self, fullname: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
+        if fullname != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(fullname)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec.loader, self._imported)
+        return spec
+
+    def retire(self) -> bool:
+        waiting = self in sys.meta_path
+        if waiting:
+            sys.meta_path.remove(self)
+        return waiting
+
+    def _imported(self) -> None:
+        if self.retire():
+            self._action()
+
+
+class _Loader(Loader):
+    def __init__(self, loader: Loader, then: Callable[[], None]) -> None:
+        self._loader, self._then = loader, then
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__spec__ is not None:
+            module.__spec__.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        self._then()

@@ -1,0 +1,90 @@
+"""`watch` and `trace`: the two ways to guard a run from Python."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch import nn
+
+from whynan.errors import InputError
+from whynan.findings import Report
+from whynan.frameworks import attaching
+from whynan.guard.ledger import Ledger
+from whynan.guard.options import Options, Policy, incident_folder
+from whynan.guard.supervisor import Supervisor
+
+
+class Watch:
+    """A guarded run. As a context manager, it closes on leaving."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+
+    @property
+    def ledger(self) -> Ledger:
+        return self._supervisor.journal.ledger
+
+    @property
+    def report(self) -> Report:
+        """What has been found so far. Reading it may cost a host synchronisation."""
+        return self._supervisor.report()
+
+    def close(self) -> None:
+        """Check the last update and remove every hook. Raises `NumericalError` if that update spoiled the weights."""
+        self._supervisor.close()
+
+    def __enter__(self) -> Watch:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        self._supervisor.close(failing=kind is not None)
+
+
+class _Trace(Watch):
+    def __enter__(self) -> Watch:
+        if self._supervisor.started:
+            raise InputError("this trace has been entered before: call whynan.trace() again")
+        self._supervisor.start()
+        attaching.attach_all(self._supervisor)
+        return self
+
+
+def trace() -> Watch:
+    """Trace every op inside a `with` block, and raise `NumericalError` at the first harm."""
+    return _Trace(Supervisor(Options(trace=True)))
+
+
+def watch(
+    model: nn.Module,
+    optimizer: Any | Sequence[Any] | None = None,
+    scaler: torch.amp.GradScaler | None = None,
+    on_failure: Policy = "stop",
+    out: str | os.PathLike[str] | None = "whynan-out",
+    *,
+    max_skips: int = 10,
+) -> Watch:
+    """Check every step of a run cheaply, and replay a failing one to find its cause.
+
+    `model` may be a DeepSpeed engine, with no optimizer. `optimizer` may be a list. `on_failure` is "stop", "skip",
+    "repair" or "continue"; skipping stops after `max_skips` steps in a row. `out=None` saves no incidents.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"watch needs a torch.nn.Module or a DeepSpeed engine, not {type(model).__name__}")
+    optimizers = list(optimizer) if isinstance(optimizer, (list, tuple)) else [] if optimizer is None else [optimizer]
+    for given in optimizers:
+        if not hasattr(given, "param_groups"):
+            raise InputError(f"watch needs an optimizer after the model, not {type(given).__name__}")
+    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+        raise InputError(f"scaler must be a torch.amp.GradScaler or None, not {type(scaler).__name__}")
+    supervisor = Supervisor(Options(on_failure, incident_folder(out), max_skips), [model])
+    supervisor.start()
+    try:
+        attaching.attach_to(supervisor, model, optimizers, scaler)
+    except BaseException:
+        supervisor.close(failing=True)
+        raise
+    return Watch(supervisor)

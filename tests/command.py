@@ -1,0 +1,50 @@
+"""Runs the `whynan` command in a fresh process that is forked from one with torch imported, which saves seconds."""
+
+import json
+import multiprocessing
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["torch", "torch._dynamo", "scipy.optimize", "whynan.cli", "whynan.watching", "whynan.repair", "whynan.render.html"]
+)
+
+
+@dataclass
+class Done:
+    status: int
+    stdout: str
+    stderr: str
+    report: dict | None
+
+    @property
+    def errors(self):
+        return [finding for finding in self.report["findings"] if finding["severity"] == "error"]
+
+
+def _main(arguments, folder):
+    from whynan.cli import main
+
+    multiprocessing.set_start_method(None, force=True)
+    os.chdir(folder)
+    for descriptor, name in ((1, "stdout.txt"), (2, "stderr.txt")):
+        os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
+    sys.argv = ["whynan", *arguments]
+    main()
+
+
+def whynan(command, *arguments, folder, timeout=200):
+    """Run `whynan COMMAND --json report.json ARGUMENTS` in `folder`."""
+    folder = Path(folder)
+    report = folder / "report.json"
+    report.unlink(missing_ok=True)
+    process = _context.Process(target=_main, args=([command, "--json", str(report), *map(str, arguments)], folder))
+    process.start()
+    process.join(timeout)
+    process.kill()
+    process.join()
+    streams = ((folder / name).read_text() for name in ("stdout.txt", "stderr.txt"))
+    return Done(process.exitcode, *streams, json.loads(report.read_text()) if report.exists() else None)

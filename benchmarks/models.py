@@ -1,0 +1,28 @@
+"""The two GPT-2 models that the cost benchmarks train."""
+
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel
+
+SIZES = {
+    "mid": {"width": 384, "heads": 6, "vocabulary": 8192, "batch": (8, 128)},
+    "tiny": {"width": 64, "heads": 4, "vocabulary": 512, "batch": (4, 32)},
+}
+
+
+def build(size):
+    """A four-layer model with seeded weights, and one batch as keyword arguments."""
+    shape = SIZES[size]
+    torch.manual_seed(0)
+    config = GPT2Config(
+        n_layer=4,
+        n_embd=shape["width"],
+        n_head=shape["heads"],
+        vocab_size=shape["vocabulary"],
+        n_positions=shape["batch"][1],
+        bos_token_id=0,
+        eos_token_id=0,
+    )
+    model = GPT2LMHeadModel(config).train()
+    model.loss_type = "ForCausalLM"
+    tokens = torch.randint(shape["vocabulary"], shape["batch"])
+    return model, {"input_ids": tokens, "labels": tokens}

@@ -1,6 +1,7 @@
 import copy
 import inspect
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -77,6 +78,22 @@ def test_a_patched_module_keeps_its_signature_and_takes_keywords():
         assert list(inspect.signature(block.forward).parameters) == ["x"]
         assert torch.equal(block(x=x), block(x))
         assert torch.equal(block.down(input=block.up(x)), block.down(block.up(x)))
+
+
+def test_threads_can_share_a_model():
+    model, _, plan = solved(models.tagger)
+    expected = logits(model, TOKENS)
+    with plan.apply(model), ThreadPoolExecutor(4) as pool:
+        assert all(torch.equal(found, expected) for found in pool.map(logits, [model] * 400, [TOKENS] * 400))
+
+
+def test_a_data_parallel_replica_uses_its_own_weights():
+    model, _, plan = solved(models.tagger)
+    layer, x = model.blocks[0].down, torch.randn(2, 32)
+    with plan.apply(model):
+        replica = layer._replicate_for_data_parallel()
+        replica.weight, replica.bias = layer.weight * 2, layer.bias * 2
+        assert torch.equal(replica(x), layer(x) * 2)
 
 
 def test_an_exception_leaves_no_scaled_bias():

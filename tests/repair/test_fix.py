@@ -73,6 +73,28 @@ def test_stock_transformer_layers_are_repaired():
     assert_repairs(whynan.fix(model, batches), model, TOKENS)
 
 
+class Padded(models.Tagger):
+    def __init__(self):
+        super().__init__(depth=0)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2)
+        self.padding = None
+
+    def body(self, x):
+        return self.encoder(x, src_key_padding_mask=self.padding)
+
+
+def test_scores_that_overflow_only_on_the_fused_path_are_kept_off_it():
+    model, batches = models.healthy(Padded)
+    model.eval().requires_grad_(False).encoder.layers[1].self_attn.in_proj_weight[:32] *= 800
+    plan = whynan.fix(model, batches)
+    assert "fused inference path" in plan.describe()
+    assert_repairs(plan, model, batches[0], within=5e-2)
+    model.padding = UNSEEN["attention_mask"] == 0
+    with plan.apply(model):
+        assert in_half(model, TOKENS).isfinite().all()
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
 def test_attention_scores_get_one_island_that_still_masks():
     model, _, plan = solved(models.sharp_attention)
     assert islands(plan) == ["model.layers.1.self_attn"]
@@ -199,6 +221,21 @@ def test_the_model_the_batches_and_the_rng_are_left_as_they_were():
     assert all(module.training and "forward" not in vars(module) for module in model.modules())
     assert torch.equal(rng, torch.get_rng_state())
     assert torch.equal(images, batches[0][0])
+
+
+class Caching(models.Tagger):
+    table = None
+
+    def body(self, x):
+        if self.table is None:
+            self.table = torch.linspace(0, 1, 16).to(x.dtype)
+        return super().body(x + self.table)
+
+
+def test_nothing_that_the_model_caches_is_left_behind():
+    model, batches = models.tagger(Caching)
+    assert whynan.fix(model, batches)
+    assert model.table is None
 
 
 def test_a_model_already_in_half_precision_is_solved_on_its_own_weights():

@@ -66,6 +66,8 @@ class _Audit:
         graph = self._graph
         self._measurements["peak"] = max((value.demand for value in graph.values), default=None)
         self._measurements["headroom"] = headroom(graph, Solution())
+        if (steepest := max(graph.values, key=lambda value: value.gradient, default=None)) and steepest.gradient:
+            self._measurements |= {"largest_gradient": steepest.gradient, "largest_gradient_in": steepest.module or TOP}
         for verdict in self._verdicts.values():
             self._measure(verdict)
         errors = self._errors()

@@ -15,8 +15,9 @@ from whynan.repair.boundaries import Boundaries
 from whynan.repair.comparing import Gap, Tensors
 from whynan.repair.graph import Graph
 from whynan.repair.magnitudes import floor_log2
+from whynan.repair.patch import FUSABLE, fused_attention
 from whynan.repair.recorder import Recorder
-from whynan.repair.subjects import AUTOCAST, Batches, Subject
+from whynan.repair.subjects import AUTOCAST, STEP, Batches, Subject
 
 Progress = Callable[[str], None]
 
@@ -154,7 +155,11 @@ class Bench:
         self.say(f"checking batch {batch + 1} of {self.subject.size} ({mode})")
         with under():
             run = self.run(batch, mode, self.dtype, self.first_scale(batch, mode))
+            fused_fails = self._fused_fails(batch, mode)
         verdict = self.judge(batch, mode, run)
+        if fused_fails and not verdict.problem:
+            problem = "the output is not finite on the fused path that torch's Transformer layers take for inference"
+            return replace(verdict, problem=problem, gap=Gap(math.inf))
         if reference.gradients and run.scale and not verdict.problem:
             self._scales[mode] = run.scale
         return verdict
@@ -175,6 +180,13 @@ class Bench:
         if self._exceeds(batch, "gradient", gap.gradient):
             return replace(verdict, problem=f"the gradients are {gap.gradient:.1%} away from float32", in_backward=True)
         return verdict
+
+    def _fused_fails(self, batch: int, mode: str) -> bool:
+        """That path pads its output differently, so only a NaN counts."""
+        if mode == STEP or not any(isinstance(module, FUSABLE) for module in self.model.modules()):
+            return False
+        with fused_attention(True), torch.no_grad():
+            return any(output.isnan().any() for output in self.run(batch, mode, self.dtype).outputs.values())
 
     def _exceeds(self, batch: int, measure: str, error: float | None) -> bool:
         if error is None or error <= getattr(_CLOSE if self.dtype == torch.float16 else _CLOSE_FOR_BFLOAT16, measure):

@@ -31,7 +31,7 @@ class _Followed(Patch):
         self._enlist()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        super().__setstate__(state)
         self._enlist()
 
     def remove(self) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from whynan.findings import Finding, Severity
 from whynan.numerics import dtype_name
 from whynan.repair.graph import BOUNDARY, Constant, Graph, Value
+from whynan.repair.magnitudes import extremes
 from whynan.repair.ranges import TOP
 
 _THIN = 2.0
@@ -54,6 +55,17 @@ def thin_headroom(graph: Graph) -> Finding | None:
         "Other inputs or further training may overflow."
     )
     return located(Finding("warning", "overflow", summary, evidence={"peak": top.demand}), top, graph.target)
+
+
+def beyond_range(tensors: Iterable[tuple[str, torch.Tensor]], dtype: torch.dtype) -> str | None:
+    """Names the first stored tensor that a cast to `dtype` would turn into inf."""
+    for name, tensor in tensors:
+        low, high = extremes(tensor) if tensor.is_floating_point() and tensor.numel() else (0.0, 0.0)
+        # A large negative number in a buffer is a mask, which works as well at -inf.
+        peak = max(high, -low) if isinstance(tensor, torch.nn.Parameter) else high
+        if peak > torch.finfo(dtype).max:
+            return f"{name} holds {about(peak)}, which {dtype_name(dtype)} cannot store, and no plan changes that."
+    return None
 
 
 def constant_findings(graph: Graph) -> Iterator[Finding]:

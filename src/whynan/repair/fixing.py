@@ -14,7 +14,7 @@ from whynan.numerics import HALF, dtype_name
 from whynan.repair import layout
 from whynan.repair.bench import Bench, Progress
 from whynan.repair.binding import require_unpatched
-from whynan.repair.describing import overflow_finding, thin_headroom
+from whynan.repair.describing import beyond_range, overflow_finding, thin_headroom
 from whynan.repair.outline import outline
 from whynan.repair.plan import Plan
 from whynan.repair.ranges import headroom, layer_ranges
@@ -102,6 +102,8 @@ def _outcome(search: Search, attempt: Attempt, plan: Plan) -> Finding:
 def _caveats(search: Search, attempt: Attempt) -> Iterator[Finding]:
     for mode, reason in search.skipped.items():
         yield Finding("warning", "unknown", f"Nothing is verified {in_words(mode)}: the model raises {reason}")
+    if "half" in search.modes and (buffer := beyond_range(search.bench.model.named_buffers(), search.bench.dtype)):
+        yield Finding("warning", "overflow", f"{buffer} Keep that module in float32 when you cast the model.")
     if search.bench.backward_crash:
         yield Finding(
             "warning", "unknown", f"Gradients are not verified: backward raises {search.bench.backward_crash}"

@@ -10,7 +10,7 @@ from torch import nn
 
 from whynan.repair.graph import Graph, is_within, join, relative
 from whynan.repair.nested import is_float
-from whynan.repair.patch import Adjustment, locate
+from whynan.repair.patch import FUSABLE, Adjustment, locate
 from whynan.repair.solver import Solution
 
 
@@ -36,7 +36,9 @@ def adjustments(graph: Graph, solution: Solution) -> list[Adjustment]:
             entry = replace(entry, precision="nested" if nested else "float32", widen=widen, narrow=narrow)
         elif callers & islands and any(map(is_float, (*module.parameters(), *module.buffers()))):
             entry = replace(entry, precision="half")
-        if entry.scales or entry.precision:
+        if solution.unfused and isinstance(module, FUSABLE):
+            entry = replace(entry, unfused=True)
+        if entry.scales or entry.precision or entry.unfused:
             entries.append(entry)
     return entries
 

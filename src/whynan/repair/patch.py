@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from whynan import internals
 from whynan.errors import InputError
 from whynan.numerics import HALF
 from whynan.repair.nested import floats_in, leading, map_floats, with_leading
 
+FUSABLE = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 _MARK = "_whynan_patch"
 _ABSENT = object()
 
@@ -25,7 +29,7 @@ class Adjustment:
     `input` and `output` scale the first argument and the first result. `attributes` scales parameters, buffers and
     float attributes as the module sees them. With `precision` "float32" an island starts here: the module's own ops
     run in float32, on the tensors in `widen`, and `narrow` rounds its results back. Of the modules that an island
-    calls, "nested" ones are part of it and "half" ones are not.
+    calls, "nested" ones are part of it and "half" ones are not. `unfused` keeps a torch layer off its fused path.
     """
 
     module: str
@@ -35,6 +39,7 @@ class Adjustment:
     precision: Literal["float32", "nested", "half"] | None = None
     widen: tuple[str, ...] = ()
     narrow: bool = False
+    unfused: bool = False
 
     @property
     def scales(self) -> bool:
@@ -65,18 +70,28 @@ class Patch:
     def __init__(self, module: nn.Module, part: Adjustment, whole: Adjustment, ambient: Ambient) -> None:
         self.module, self.part, self.whole, self.ambient = module, part, whole, ambient
         self.previous: Callable[..., Any] | None = vars(module).get("forward")
-        # torch's fused Transformer layer bypasses its submodules unless one of them has a hook.
-        fusable = isinstance(module, (nn.Linear, nn.LayerNorm, nn.MultiheadAttention, nn.Dropout))
-        self.hook = module.register_forward_pre_hook(_no_fusion) if fusable else None
-        vars(module).update({"forward": self, _MARK: self})
+        self._lock = threading.RLock()
+        vars(module).update({"forward": self, _MARK: self, internals.REPLICATE: self._replicate})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
+    def _replicate(self) -> nn.Module:
+        """`DataParallel` copies a module's attributes, which would send every device to the original."""
+        replica: nn.Module = getattr(type(self.module), internals.REPLICATE)(self.module)
+        if vars(replica).get("forward") is self:
+            vars(replica)["forward"] = self.previous
+            Patch(replica, self.part, self.whole, self.ambient)
+        return replica
 
     def remove(self) -> None:
         self.part = Adjustment(self.part.module)
-        if self.hook:
-            self.hook.remove()
         state = vars(self.module)
         if state.get(_MARK) is self:
-            del state[_MARK]
+            del state[_MARK], state[internals.REPLICATE]
         if state.get("forward") is self:
             del state["forward"]
             if self.previous:
@@ -122,6 +137,16 @@ class Patch:
         return _scaled(map_floats(_widen, result), self.part.output)
 
     def _forward(self, args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._with_stand_ins(args, kwargs)
+        # Without the lock, a second thread would scale the first one's stand-in again.
+        with (
+            self._lock if self.part.attributes or self.part.widen or self.part.unfused else nullcontext(),
+            fused_attention(False) if self.part.unfused else nullcontext(),
+        ):
+            return self._with_stand_ins(args, kwargs)
+
+    def _with_stand_ins(self, args: Any, kwargs: Any) -> Any:
         """Run the module with stand-ins in its `__dict__`, where they hide the registered tensors from it alone."""
         hidden: list[tuple[nn.Module, str, Any, Any, Any]] = []
         try:
@@ -168,8 +193,15 @@ def _hide(owner: nn.Module, name: str, stored: Any, stand_in: Any) -> tuple[nn.M
     return owner, name, before, stored, stand_in
 
 
-def _no_fusion(module: nn.Module, args: Any) -> None:
-    return None
+@contextmanager
+def fused_attention(enabled: bool) -> Iterator[None]:
+    """The inference path of torch's Transformer layers, which calls no submodule and has half-precision scores."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(enabled)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _is_plain(tensor: Tensor) -> bool:

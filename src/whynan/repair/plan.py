@@ -64,6 +64,8 @@ class Plan:
             )
         if islands:
             steps.append(f"run {_some(islands)} in float32")
+        if entries and not steps:
+            steps.append("keep torch's Transformer layers off their fused inference path")
         if not steps:
             return f"Change nothing: the model already works in {self._dtype}."
         sentence = " and ".join(steps)
@@ -121,6 +123,7 @@ class Plan:
 
 
 def _some(names: list[str]) -> str:
+    names = [f"layer {name}" if name[0].isdigit() else name for name in names]
     return " and ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1} other modules"
 
 

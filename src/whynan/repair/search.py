@@ -8,14 +8,13 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from whynan.numerics import dtype_name
 from whynan.repair import layout
 from whynan.repair.bench import Bench, NoPlanError, Verdict
 from whynan.repair.binding import bind
 from whynan.repair.comparing import output_gap
 from whynan.repair.departure import find_departure
+from whynan.repair.describing import beyond_range
 from whynan.repair.graph import Graph, is_within
-from whynan.repair.magnitudes import extremes
 from whynan.repair.patch import Adjustment
 from whynan.repair.solver import Goal, Solution, solve
 from whynan.repair.subjects import AUTOCAST, HALF, in_words
@@ -78,7 +77,8 @@ class Search:
         return self._escalate(bare)
 
     def _escalate(self, bare: Attempt | None) -> Attempt:
-        self._require_storable()
+        if HALF in self.modes and (reason := beyond_range(self.bench.model.named_parameters(), self.bench.dtype)):
+            raise NoPlanError(f"{reason} {_try_only(AUTOCAST)}")
         attempt = bare or self._attempt(self._solve())
         for _ in range(_ROUNDS):
             if not attempt.failure:
@@ -178,17 +178,6 @@ class Search:
                 groups += [group[len(group) // 2 :], group[: len(group) // 2]]
         return attempt
 
-    def _require_storable(self) -> None:
-        if HALF not in self.modes:
-            return
-        for name, weight in self.bench.model.named_parameters():
-            peak = max(map(abs, extremes(weight))) if weight.is_floating_point() and weight.numel() else 0.0
-            if peak > torch.finfo(self.bench.dtype).max:
-                raise NoPlanError(
-                    f"{name} holds {peak:,.0f}, which {dtype_name(self.bench.dtype)} cannot store, and a plan changes "
-                    f"no stored weight. {_try_only(AUTOCAST)}"
-                )
-
     def _refusal(self, attempt: Attempt, failure: Verdict) -> str:
         with bind(self.bench.model, attempt.adjustments):
             departure = find_departure(self.bench, failure)
@@ -197,6 +186,8 @@ class Search:
             if departure
             else "No one module is at fault."
         )
+        if failure.mode == HALF and (buffer := beyond_range(self.bench.model.named_buffers(), self.bench.dtype)):
+            reason += f" {buffer}"
         others = [mode for mode in self.modes if mode != failure.mode]
         if others and not self._check(attempt.adjustments, failure.batch, others[0]).problem:
             return f"{reason} {_try_only(others[0])}"

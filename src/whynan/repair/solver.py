@@ -13,6 +13,7 @@ import torch
 from whynan.repair.exponents import Form, Knob
 from whynan.repair.graph import Graph, Value
 from whynan.repair.magnitudes import floor_log2
+from whynan.repair.patch import FUSABLE
 
 # Costs per doubling, beside a knob's cost of about 1. An island costs more than any scaling, and less than an overflow.
 _PRECISION, _INEXACT, _GRADIENT, _COMFORT, _TIGHT, _ISLAND, _BREACH = 12.0, 25.0, 50.0, 400.0, 1e4, 2e4, 2e5
@@ -41,6 +42,7 @@ class Goal:
 class Solution:
     shifts: dict[Knob, int] = field(default_factory=dict)
     islands: frozenset[str] = frozenset()
+    unfused: bool = False
     exponents: dict[int, float] = field(default_factory=dict, compare=False, repr=False)
 
     def factor(self, value: Value) -> float:
@@ -104,11 +106,13 @@ def solve(graph: Graph, goal: Goal) -> Solution:
             program.row((*system.variable(first), (system.variables[other], -1.0)), 0, 0)
     islands = _add_ranges(program, graph, goal)
     found = program.solve() if program.entries else None
+    unfused = any(isinstance(module, FUSABLE) for module in graph.model.modules())
     if found is None:
-        return Solution(islands=goal.islands)
+        return Solution(islands=goal.islands, unfused=unfused)
     return Solution(
         {knob: shift for knob in system.costs if (shift := round(found[system.variables[knob]]))},
         goal.islands | {module for module, column in islands.items() if found[column] > 0.5},
+        unfused,
         {index: round(found[index], 3) for index in system.variables.values()},
     )
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +15,7 @@ from whynan import internals
 from whynan.emulation import emulate
 from whynan.errors import InputError
 from whynan.repair.nested import is_float, map_floats
+from whynan.repair.patch import fused_attention
 from whynan.tracing.names import unwrapped
 
 AUTOCAST, HALF, STOCK, STEP = "autocast", "half", "stock", "step"
@@ -50,7 +52,7 @@ class Batches:
             raise InputError(f"mode must be 'autocast' or 'half', not {mode!r}")
         while isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)) or _is_compiled(model):
             model = next(model.children())
-        if any(weight.is_meta or _is_sharded(weight) for weight in model.parameters()):
+        if any(nn.parameter.is_lazy(weight) or weight.is_meta or _is_sharded(weight) for weight in model.parameters()):
             raise InputError(
                 "the model's weights are sharded or not loaded: pass the whole model, before it is wrapped"
             )
@@ -128,12 +130,7 @@ def device_of(model: nn.Module) -> torch.device:
 @contextmanager
 def laboratory() -> Iterator[None]:
     """Fast half-precision matmuls, gradients on, and nothing compiled or fused that would hide a module."""
-    fused = torch.backends.mha.get_fastpath_enabled()
-    with ExitStack() as stack:
-        stack.callback(torch.backends.mha.set_fastpath_enabled, fused)
-        torch.backends.mha.set_fastpath_enabled(False)
-        for context in (emulate(), torch.inference_mode(False), torch.enable_grad(), internals.eager()):
-            stack.enter_context(context)
+    with emulate(), torch.inference_mode(False), torch.enable_grad(), internals.eager(), fused_attention(False):
         yield
 
 
@@ -156,6 +153,7 @@ def stand_ins(model: nn.Module, change: Callable[[str, Tensor], Tensor]) -> Iter
         yield
     finally:
         for table, contents in originals:
+            table.clear()
             table.update(contents)
 
 
@@ -174,14 +172,18 @@ def _is_sharded(weight: Tensor) -> bool:
 
 @contextmanager
 def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    flags = {module: module.training for module in model.modules()}
+    """Afterwards every attribute is put back, also a tensor that the model cached in the wrong dtype."""
+    states = [vars(module) for module in model.modules()]
+    tables = [*states, *(table for state in states for table in state.values() if type(table) in (dict, OrderedDict))]
+    contents = [dict(table) for table in tables]
     try:
-        for module in flags:
-            module.training = training or (flags[module] and isinstance(module, _KEEP_THEIR_MODE))
+        for module in model.modules():
+            module.training = training or (module.training and isinstance(module, _KEEP_THEIR_MODE))
         yield
     finally:
-        for module, flag in flags.items():
-            module.training = flag
+        for table, before in zip(tables, contents, strict=True):
+            table.clear()
+            table.update(before)
 
 
 @contextmanager

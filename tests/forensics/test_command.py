@@ -49,6 +49,7 @@ def test_torch_is_not_imported():
     ("content", "reason"),
     [
         (b"", "it is empty"),
+        (b"step,loss\n", "a header of metrics but no rows"),
         (bytes(range(256)) * 9, "it is binary"),
         (b'{"name": "x"}', "no training settings"),
         (b'{"fp16": {"enabled": tr', "cut short at line 1"),

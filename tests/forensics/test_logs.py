@@ -183,6 +183,7 @@ RECORDS = [{"step": step, "train/loss": loss, "lr": 1e-4} for step, loss in enum
         "step;loss;lr\n1;2,5;1,0E-04\n2;2,25;1,0E-04\n3;2,125;1,0E-04\n4;NaN;1,0E-04\n5;#NUM!;1,0E-04\n",
         'My run\n\n"Step","Training Loss"\n1,"2,5"\n2,"2,25"\n\n3,"2,125"\nStep,Training Loss\n4,nan\n5,nan\nTotal,x\n',
         "step\tloss\tval_loss\n1\t2.5\t\n2\t2.25\t\n2\t\t2.4\n3\t2.125\t\n4\tnan\t\n5\tnan\t\n6\t",
+        "step;loss;lr\n1;2.5;0,1\n2;2.25;0,1\n3;2.125;0,1\n4;nan;0,1\n5;nan;0,1\n",
         "step   loss\n   1    2.5\n   2   2.25\n   3  2.125\n   4    nan\n   5    nan\n",
         "step,tag,value\n1,loss,2.5\n1,lr,1\n2,loss,2.25\n3,loss,2.125\n4,loss,nan\n5,loss,nan\n",
         "".join(json.dumps(record) + "\n" for record in RECORDS) + '{"step": 6, "train/lo',

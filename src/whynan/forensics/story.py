@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 _SEVERITIES = ("error", "warning", "note")
 _MOST_LISTED = 30
-_QUOTED_LINES = 20_000
 
 
 @dataclass
@@ -110,10 +109,9 @@ def _add_logs(logs: list[Series], new: list[Series]) -> None:
     """Each checkpoint's `trainer_state.json` repeats the one before and goes on. Only the longest is kept."""
     for series in new:
         for index, known in enumerate(logs):
-            if known.path.name == series.path.name and known.path != series.path and len(new) == 1:
+            if known.path.name == series.path.name and all(one.hides_nan and one.numbered for one in (known, series)):
                 short, long = sorted((known, series), key=lambda one: len(one.rows))
-                shared = len(short.rows) - 1
-                if shared and short.rows["loss"][:shared].tobytes() == long.rows["loss"][:shared].tobytes():
+                if short.rows["loss"].tobytes() == long.rows["loss"][: len(short.rows)].tobytes():
                     logs[index] = long
                     break
         else:
@@ -121,9 +119,9 @@ def _add_logs(logs: list[Series], new: list[Series]) -> None:
 
 
 def _quote(finding: Finding) -> None:
-    """Add the text of a setting's line."""
+    """Add the text of a setting's line, if that is near the top of its file."""
     source = finding.source
-    if source is None or source.line is None or source.line > _QUOTED_LINES:
+    if source is None or source.line is None:
         return
     lines = TextFile(Path(source.file)).head.split("\n")
     if source.line <= len(lines) and len(lines[source.line - 1]) <= 200:

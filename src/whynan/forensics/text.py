@@ -41,6 +41,7 @@ _RESPELLINGS = (
     (b"\x92", "\N{MINUS SIGN}".encode(), b"-"),
 )
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
+_FENCE = re.compile(rb"```\w*$", re.MULTILINE)
 _CONTROL = re.compile(r"[\x00-\x07\x0e-\x19\x1c-\x1f]")
 
 
@@ -109,6 +110,8 @@ class TextFile:
                 data = data.replace(written, meant)
         if self._returns_end_lines:
             data = data.replace(b"\r", b"\n")
+        if b"`" in data:
+            data = _FENCE.sub(b"", data)
         return _COLOUR.sub(b"", data) if b"\x1b" in data else data
 
     def _utf8(self) -> Iterator[bytes]:

@@ -136,7 +136,9 @@ def _neox(recipe: Recipe, root: Setting) -> None:
     recipe.weight_decay = recipe.weight_decay or root.find("weight_decay")
     recipe.warmup_fraction = root.find("warmup")
     recipe.total_steps = root.find("train_iters")
-    recipe.norm_eps = _norm_eps(root)
+    # Each kind of norm has its own eps, and a dump of the arguments lists them all.
+    norm = _word(root, "norm").rpartition("_")[2] or "layernorm"
+    recipe.norm_eps = [eps for eps in _norm_eps(root) if re.sub("[-_]", "", eps.name).startswith(norm)]
     recipe.init_std = root.find("init_method_std")
     if _word(root, "fp16.type") in BFLOAT16:
         # GPT-NeoX 1 asked for bfloat16 inside the fp16 section, with a static scale of 1.

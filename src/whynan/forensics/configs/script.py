@@ -39,7 +39,7 @@ def read_script(path: Path, text: str) -> list[Recipe]:
     except (RecursionError, MemoryError):
         raise too_deep() from None
     script = _Script(path, list(ast.walk(module)))
-    recipes = [*script.calls(), *script.dictionaries(), *script.defaults()]
+    recipes = [*script.calls(), *script.dictionaries(), *script.defaults(), *script.overrides()]
     if not MASTER_WEIGHTS.search(text):
         half_weights = script.half_weights()
         for recipe in recipes:
@@ -56,11 +56,12 @@ class _Script:
         self._path = path
         self._nodes = nodes
         self._calls = [node for node in nodes if isinstance(node, ast.Call)]
+        self._aliases = {node.asname: node.name for node in nodes if isinstance(node, ast.alias) and node.asname}
         self._constants = _assigned_once(nodes)
 
     def calls(self) -> Iterator[Recipe]:
         for call in self._calls:
-            name = _callee(call)
+            name = self._aliases.get(_callee(call), _callee(call))
             if _TRAINER_CALL.fullmatch(name):
                 recipe = read_as("trainer", self._path, self._keywords(call, "", 0))
                 recipe.closed = name in ("TrainingArguments", "Seq2SeqTrainingArguments") and not any(
@@ -100,6 +101,15 @@ class _Script:
         if recipe.learning_rates or (recipe.eps and recipe.eps.name != "eps"):
             recipe.betas = []
             yield recipe
+
+    def overrides(self) -> Iterator[Recipe]:
+        """Arguments that are set after the object was made, as in `args.adam_epsilon = 1e-6`."""
+        for node in self._nodes:
+            if isinstance(node, ast.Assign) and isinstance(target := node.targets[0], ast.Attribute):
+                made = self._constants.get(getattr(target.value, "id", ""))
+                if isinstance(made, ast.Call) and _TRAINER_CALL.fullmatch(_callee(made)):
+                    setting = self._setting(node.value, target.attr, node.lineno, 0)
+                    yield read_as("other", self._path, Setting("", {target.attr: setting}))
 
     def half_weights(self) -> Setting | None:
         """Where a model is loaded in float16 or converted to it."""

@@ -57,6 +57,8 @@ class Setting:
                     found = found.value[int(part)] if int(part) < len(found.value) else None
                 elif found:
                     found = found.children.get(part) or found.children.get(part.replace("_", "-"))
+            if found and "value" in found.children:  # how Weights & Biases saves each setting
+                found = Setting(found.key, found.children["value"].value, found.children["value"].line)
             if found and found.value is not None:
                 return found
         return None

@@ -18,7 +18,7 @@ Places = NDArray[np.intp]
 MARGIN = 128
 """Place 0 of the text is at this index, so that looking a little before or after any place is safe."""
 
-_RAREST_FIRST = b"%!{}=:|/SGLNOT.kvwfgyhbpmudclnrsoiate "
+_RAREST_FIRST = b"%!{}=:|/SGLNOT.kvwfgyhbpmudclnrosiate "
 _FILLER = np.isin(np.arange(256), list(b" \t'\"[("))
 _WRAPPERS = (b"tensor(", b"np.float64(", b"np.float32(")
 # Integers of 15 digits are exact in a float64. Decimals past those are dropped.
@@ -47,6 +47,10 @@ class Buffer:
             same &= _begins(self._words[places + at], word[at : at + 8])
         return same
 
+    def windows(self, places: Places, width: int) -> NDArray[np.uint8]:
+        """The `width` bytes from each place on, as rows."""
+        return self._overlapping(f"V{width}")[places].view(np.uint8).reshape(len(places), width)
+
     def skip_filler(self, places: Places) -> Places:
         """Each place, moved past spaces, quotes and opening brackets."""
         for _ in range(2):
@@ -54,7 +58,7 @@ class Buffer:
             if not filler.any():
                 return places
             places = places + filler
-        places[filler] += np.argmin(_FILLER[self._windows(places[filler], 24)], axis=1)
+        places[filler] += np.argmin(_FILLER[self.windows(places[filler], 24)], axis=1)
         return places
 
     def numbers(self, places: Places) -> tuple[Floats, Places]:
@@ -101,14 +105,11 @@ class Buffer:
         lead = word[:index][-8:]
         mask, expected = (np.frombuffer(part.rjust(8, b"\0"), "<u8")[0] for part in (b"\xff" * len(lead), lead))
         starts = places[self._before[anchor] & mask == expected] - index
-        return starts if word == lead + anchor or not len(starts) else starts[self.spells(starts, word)]
+        return np.asarray(starts if word == lead + anchor or not len(starts) else starts[self.spells(starts, word)])
 
     def _overlapping(self, dtype: str) -> NDArray[Any]:
         """An item that starts at every byte."""
         return np.ndarray(len(self.data) - np.dtype(dtype).itemsize + 1, dtype, self.data, strides=(1,))
-
-    def _windows(self, places: Places, width: int) -> NDArray[np.uint8]:
-        return self._overlapping(f"V{width}")[places].view(np.uint8).reshape(len(places), width)
 
     def _sign(self, places: Places) -> tuple[Mask, Places]:
         first = self.bytes[places]
@@ -117,16 +118,17 @@ class Buffer:
 
     def _count_digits(self, places: Places) -> Places:
         """Up to 31."""
-        others = np.packbits(self._windows(places, 32) - np.uint8(ord("0")) > 9, bitorder="little").view("<u4")
+        others = np.packbits(self.windows(places, 32) - np.uint8(ord("0")) > 9, bitorder="little").view("<u4")
         others |= np.uint32(1 << 31)
         lowest = (others & -others).astype(np.float32)
-        return (lowest.view(np.int32) >> 23).astype(np.intp) - 127
+        # The exponent of a power of two, as a float, is the place of its one bit.
+        return np.asarray((lowest.view(np.int32) >> 23) - 127, np.intp)
 
     def _integer(self, places: Places, lengths: Places) -> Floats:
         width = int(lengths.max(initial=0))
         if width <= 1:
             return np.asarray((self.bytes[places] & 15) * lengths, np.float64)
-        digits = self._windows(places + lengths - width, width) & _digit_masks(width).take(lengths, axis=0)
+        digits = self.windows(places + lengths - width, width) & _digit_masks(width).take(lengths, axis=0)
         return np.asarray(np.einsum("ij,j", digits.astype(np.float64), _POWERS[width - 1 :: -1].copy()))
 
 

@@ -15,7 +15,7 @@ from whynan.forensics.logs.lines import Lines
 from whynan.forensics.logs.metrics import assign, is_training_log
 from whynan.forensics.logs.series import ABSENT, Collector, Floats, Mask, Rows, Series, given, make_rows
 from whynan.forensics.logs.table import in_line_order, point_rows, table_rows
-from whynan.forensics.refusals import Unreadable
+from whynan.forensics.refusals import Unreadable, Unrecognised
 from whynan.forensics.text import TextFile
 
 _DELIMITERS = ",;\t| "
@@ -38,6 +38,7 @@ class Layout:
     header: list[str]
     places: dict[str, int]
     decimal_comma: bool
+    grouping_dots: bool
     name: int | None = None
 
 
@@ -54,13 +55,14 @@ def find_layout(file: TextFile) -> Layout | None:
             if any(map(_NUMERIC.fullmatch, header[1:] if delimiter == " " else ())):
                 continue
             body = [row for row in _cells(lines[index + 1 :], delimiter) if any(map(str.strip, row))]
-            cells = [[row[place].strip() for place in places.values() if place < len(row)] for row in body]
+            # Any sentence splits at its spaces, so there only rows as wide as the header count.
+            wide = [row for row in body if delimiter != " " or len(row) == len(header)]
+            cells = [[row[place].strip() for place in places.values() if place < len(row)] for row in wide]
+            if not body and not index and len(places) > 1 and delimiter != " ":
+                raise Unrecognised("it has a header of metrics but no rows")
             numeric = [row for row in cells if any(map(_NUMERIC.fullmatch, row))]
             if numeric and len(numeric) >= len(body) / 2 - 2:
-                commas = [cell for row in numeric for cell in row if _DECIMAL_COMMA.fullmatch(cell)]
-                points = any(re.search(r"\.(\d{1,2}|\d{4,})$|^0\.", cell) for row in numeric for cell in row)
-                certain = any(not _THOUSANDS.fullmatch(cell) for cell in commas)
-                return Layout(index + 1, delimiter, header, places, certain or bool(commas and not points), name)
+                return Layout(index + 1, delimiter, header, places, *_notation(numeric), name)
     return None
 
 
@@ -76,6 +78,15 @@ def read_csv(file: TextFile, layout: Layout) -> list[Series]:
         quick, done = _quick_rows(lines, layout)
         collector.add(in_line_order(quick, _careful_rows(lines.where(~done), layout, unfinished)))
     return collector.series(file.path)
+
+
+def _notation(rows: list[list[str]]) -> tuple[bool, bool]:
+    """Whether commas are decimal marks, and whether dots then separate thousands. A file may mix both marks."""
+    cells = [cell for row in rows for cell in row]
+    commas = [cell for cell in cells if _DECIMAL_COMMA.fullmatch(cell)]
+    points = any(re.search(r"\.(\d{1,2}|\d{4,})$|^0\.", cell) for cell in cells)
+    decimal_comma = any(not _THOUSANDS.fullmatch(cell) for cell in commas) or bool(commas and not points)
+    return decimal_comma, decimal_comma and not points
 
 
 def _places(header: list[str], file_name: str) -> tuple[dict[str, int], int | None]:
@@ -138,7 +149,7 @@ def _careful_rows(lines: Lines, layout: Layout, unfinished: bool) -> Rows:
     width = max(*layout.places.values(), layout.name or 0) + 1
     for line, cells in zip(lines.numbers.tolist(), _cells(lines.texts(), layout.delimiter), strict=True):
         cells += [""] * (width - len(cells))
-        values = [_number(cells[place], layout.decimal_comma) for place in layout.places.values()]
+        values = [_number(cells[place], layout) for place in layout.places.values()]
         if None in values:
             row = dict(zip(layout.places, values, strict=True))
             # Repeated headers, totals and notes have no step. Words in a row that has one cannot be passed over.
@@ -157,11 +168,13 @@ def _careful_rows(lines: Lines, layout: Layout, unfinished: bool) -> Rows:
     return _rows(numbers, columns)
 
 
-def _number(cell: str, decimal_comma: bool) -> float | None:
+def _number(cell: str, layout: Layout) -> float | None:
     """ABSENT for an empty cell, and None for one that holds words."""
     if not cell:
         return ABSENT
-    if decimal_comma and ("," in cell or re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", cell)):
+    if (layout.decimal_comma and "," in cell) or (
+        layout.grouping_dots and re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", cell)
+    ):
         cell = cell.replace(".", "").replace(",", ".")
     try:
         return float(cell)

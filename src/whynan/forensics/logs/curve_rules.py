@@ -81,10 +81,10 @@ def _divergence(series: Series) -> Finding | None:
     if rise is None or rise.high < 0.5:
         return None
     first = float(losses[:3].max())
-    ruined = rise.high > max(2 * rise.low, 1.2 * first, 2) and losses[-1] >= 0.7 * losses[-5:].max()
+    ruined = rise.high > max(2 * rise.low, min(1.2 * first, 3 * rise.low), 2) and losses[-1] >= 0.7 * losses[-5:].max()
     summary = (
         f"From {when(series, rise.row)} the loss rose from {amount(rise.low)} to {amount(rise.high)} and did not "
-        + ("come back: it is worse than where the log begins." if ruined else "come back.")
+        + ("come back." if rise.high <= first else "come back: it is worse than where the log begins.")
     )
     fix = _CALMER.format(when(series, rise.row))
     severity: Severity = "error" if ruined else "warning"
@@ -131,7 +131,7 @@ def _standstill(series: Series) -> Finding | None:
         return None
     rates = series.rows["lr"][given(series.rows["lr"])]
     no_rate = len(rates) >= _FEWEST_ROWS and not rates.any()
-    summary = f"The loss stays at {amount(float(np.median(losses)))} through all {len(losses):,} logged rows."
+    summary = f"The loss stays at {amount(float(np.median(losses)))} from {when(series, int(rows[0]))} to the end."
     summary += " The learning rate is 0 throughout." if no_rate else ""
     fix = "Check the learning rate, Adam's eps, and that the optimizer holds the parameters that get gradients."
     severity: Severity = "error" if no_rate else "warning"

@@ -21,6 +21,8 @@ from whynan.forensics.logs.series import (
     make_rows,
 )
 
+# What each character of 07:33:30,382 is worth, in milliseconds.
+_CLOCK = np.array([36_000_000, 3_600_000, 0, 600_000, 60_000, 0, 10_000, 1000, 0, 100, 10, 1])
 _LAUNCHER_PREFIX = re.compile(rb"(\[[a-z]*\d+(?:,\d+)?\]|[ \w.-]{1,40}(?=: ))")
 
 
@@ -66,7 +68,9 @@ class OverflowReader:
         if len(lines.buffer.find(b"Grad overflow on")):
             self._iterations(lines)
         if not self._has_numbers and (skips := lines.containing(b"Skipping step")):
-            self._messages(skips.where(skips.has(b"OVERFLOW") | skips.has(b"verflow")))
+            self._messages(
+                skips.where(skips.has(b"OVERFLOW!") | skips.has(b"overflow!") | skips.has(b"Overflow detected"))
+            )
         if raised := lines.containing(b"scale already at minimum"):
             # A traceback quotes the source line too; only the exception itself counts.
             numbers = raised.numbers[~raised.has(b'"Current loss scale')]
@@ -119,10 +123,9 @@ def _seconds(lines: Lines) -> Floats:
     seconds = np.full(len(lines), np.nan)
     for level in (b"] [INFO]", b"] [WARNING]"):
         owners, places = lines.locate(level)
-        starts = places - len(level) - len(b"07:33:30,382")
+        starts = places - len(level) - len(_CLOCK)
         timed = lines.buffer.spells(starts + 2, b":") & lines.buffer.spells(starts + 5, b":")
-        parts = ((0, 3600), (3, 60), (6, 1), (9, 0.001))
-        seconds[owners[timed]] = sum(lines.buffer.numbers(starts[timed] + at)[0].clip(0) * unit for at, unit in parts)
+        seconds[owners[timed]] = ((lines.buffer.windows(starts[timed], len(_CLOCK)) & 15) * _CLOCK).sum(axis=1) / 1000
     return seconds
 
 

@@ -19,7 +19,8 @@ class MegatronReader:
         self._last_step = 0.0
 
     def feed(self, lines: Lines) -> bool:
-        found = self._iterations(lines.containing(b"|"))
+        barred = lines.containing(b"|")
+        found = bool(barred) and self._iterations(barred)
         if stops := lines.containing(b"NaN in local forward loss"):
             step = stops.column(b"iteration ").max()
             step = step if step != ABSENT else self._last_step + 1

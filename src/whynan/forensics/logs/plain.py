@@ -5,12 +5,24 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+import numpy as np
+
 from whynan.forensics.logs.lines import Lines
-from whynan.forensics.logs.series import Collector, Floats, Series, given, make_rows
+from whynan.forensics.logs.series import Collector, Floats, Mask, Series, given, make_rows
 from whynan.forensics.text import Chunk
 
 _OTHER_LOSS = re.compile(rb"(?:val|valid|validation|test|best|min|max) loss")
 _FEWEST_ROWS = 3
+
+
+def _gives_a_loss(lines: Lines) -> Mask:
+    """A quick look, so that only these lines need be copied."""
+    buffer, found = lines.buffer, np.zeros(len(lines), bool)
+    owners, places = lines.locate(b"oss")
+    places = buffer.skip_filler(places)
+    places = buffer.skip_filler(places + np.isin(buffer.bytes[places], list(b":=")))
+    found[owners[np.isin(buffer.bytes[places], list(b"0123456789+-nNiIt"))]] = True
+    return found
 
 
 class PlainReader:
@@ -18,7 +30,7 @@ class PlainReader:
         self._rows = Collector()
 
     def feed(self, lines: Lines) -> bool:
-        if not (lines := lines.where(lines.has(b"loss") | lines.has(b"Loss"))):
+        if not (lines := lines.where(_gives_a_loss(lines))):
             return False
         spans = zip(lines.starts.tolist(), lines.ends.tolist(), strict=True)
         text = b" " + b"\n ".join([lines.buffer.data[start:end] for start, end in spans]) + b"\n"

@@ -30,6 +30,7 @@ _VALUES = ("step", "epoch", "loss", "eval_loss", "grad_norm", "lr", "scale", "sk
 _COLUMNS = ("line", *_VALUES, *_COUNTS)
 _ROW = np.dtype([(name, np.float64) for name in _COLUMNS])
 _MOST_ROWS = 200_000
+_PIECE = 8192
 _REMEMBERED = 8192
 
 
@@ -121,13 +122,17 @@ class Collector:
         self._blocks: list[Rows] = []
         self._last = make_rows(0)
         self._recent = np.empty(0, np.uint64)
+        self._highest = ABSENT
         self._kept = 0
         self._stride = 1
         self._exact = True
 
     def add(self, rows: Rows) -> None:
-        if not len(rows):
-            return
+        # In pieces that fit the processor's cache, as every column is visited several times.
+        for start in range(0, len(rows), _PIECE):
+            self._add(rows[start : start + _PIECE])
+
+    def _add(self, rows: Rows) -> None:
         for name in ("step", "epoch", *_COUNTS, "skipped_total"):
             rows[name][~(np.abs(rows[name]) < 2.0**53)] = ABSENT
         for name in ("loss", "eval_loss", "grad_norm"):
@@ -151,12 +156,18 @@ class Collector:
     def _unseen(self, rows: Rows) -> Rows:
         """Without the rows that repeat a recent one. Rows with no step or epoch may be equal by right."""
         placed = given(rows["step"]) | given(rows["epoch"])
+        if not placed.any():
+            return rows
         weights = np.arange(1, len(_COLUMNS), dtype=np.uint64) * np.uint64(0x3C6EF372FE94F82A) + np.uint64(1)
         bits = _table(rows)[:, 1:].view(np.uint64)
         digests = np.concatenate([self._recent, (bits ^ (bits >> np.uint64(29))) @ weights])
         before, self._recent = len(self._recent), digests[-_REMEMBERED:]
+        steps, highest = rows["step"], self._highest
+        self._highest = max(highest, steps.max())
+        if steps[0] > highest and (steps[1:] > steps[:-1]).all():
+            return rows
         ordered = np.sort(digests)
-        if not placed.any() or (ordered[1:] != ordered[:-1]).all():
+        if (ordered[1:] != ordered[:-1]).all():
             return rows
         first = np.zeros(len(digests), bool)
         first[np.unique(digests, return_index=True)[1]] = True

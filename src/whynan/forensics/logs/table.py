@@ -56,4 +56,4 @@ def _is_running_total(rows: Rows) -> bool:
         return False
     scales = known["scale"][counts > 0]
     falling = given(scales).all() and len(np.unique(scales)) > 2 and (scales[1:] <= scales[:-1]).all()
-    return bool(counts[-1] > 1 or not falling)
+    return bool(counts[-1] > 1 or not (falling or (given(scales) & (scales <= 1)).all()))

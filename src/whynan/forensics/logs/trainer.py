@@ -78,7 +78,7 @@ def _bar_counts(records: Lines, bars: Lines, side: int, wanted: Mask) -> Floats:
 
 
 def _fit(steps: Floats, epochs: Floats) -> tuple[int, float] | None:
-    """How well `steps` pass for those logged: round numbers first, then proportion to the epochs. None if not at all."""
+    """How well `steps` pass for those logged: round numbers first, then proportion to the epochs."""
     known = given(steps) & given(epochs)
     steps, epochs = steps[known], epochs[known]
     if known.mean() < 0.8 or not 0 < steps.min() < steps.max() < 2**53 or not np.isfinite(epochs).all():

@@ -71,12 +71,7 @@ def test_a_refusal_exits_with_1_and_writes_no_plan(command, tmp_path):
     assert not (tmp_path / "plan.json").exists()
 
 
-def mild_llama():
-    model = models.transformer("llama", num_key_value_heads=2, initializer_range=0.5)
-    return models.inflate(model, 40, "up_proj", "down_proj"), None
-
-
-@pytest.mark.parametrize("build", [models.mt5, mild_llama, models.bert])
+@pytest.mark.parametrize("build", [models.mt5, models.llama, models.gemma, models.bert])
 def test_an_export_works_in_stock_transformers(command, tmp_path, build):
     import transformers
 

@@ -19,10 +19,11 @@ _NEGLIGIBLE = 2.0**-12
 class Knob:
     """A place where a power of two can be put in.
 
-    A plan uses the first four kinds, at run time. An export uses "stored", a parameter's saved value, and "constant".
+    A plan uses the first four kinds, at run time. An export uses "constant", "stored" (a parameter's saved value) and
+    "offset" (a parameter that is used as `c + weight`, and saved so that this sum is scaled).
     """
 
-    kind: Literal["input", "output", "tensor", "constant", "stored"]
+    kind: Literal["input", "output", "tensor", "constant", "stored", "offset"]
     module: str
     name: str = ""
 

@@ -57,7 +57,7 @@ def export(search: Search, needed: bool, checkpoint: Checkpoint, subject: Batche
             )
         try:
             with new_folder(folder) as staging:
-                _save(search.bench, checkpoint, solution, fields, staging)
+                _save(search, checkpoint, solution, fields, staging)
                 return _verified(search, checkpoint, subject, staging)
         except NoPlanError as error:
             problem = str(error)
@@ -77,14 +77,18 @@ def _solutions(search: Search, needed: bool, goal: Goal) -> Iterator[Solution]:
 
 
 def _save(
-    bench: Bench, checkpoint: Checkpoint, solution: Solution, fields: dict[str, tuple[Knob, ...]], folder: Path
+    search: Search, checkpoint: Checkpoint, solution: Solution, fields: dict[str, tuple[Knob, ...]], folder: Path
 ) -> None:
+    bench = search.bench
     bench.say("writing the checkpoint")
-    shifts = {join(knob.module, knob.name): shift for knob, shift in solution.shifts.items() if knob.kind == "stored"}
+    changed = {join(knob.module, knob.name): knob for knob in solution.shifts if knob.kind != "constant"}
     factors = {name: 2.0 ** solution.shifts.get(knobs[0], 0) for name, knobs in fields.items()}
 
     def scaled(name: str, weight: torch.Tensor) -> torch.Tensor:
-        return (weight.float() * 2.0 ** shifts[name] if name in shifts else weight).to(bench.dtype)
+        if knob := changed.get(name):
+            offset = search.graph.offsets.get(knob, 0.0)
+            weight = (weight.float() + offset) * 2.0 ** solution.shifts[knob] - offset
+        return weight.to(bench.dtype)
 
     with stand_ins(bench.model, scaled):
         checkpoint.save(folder, factors)

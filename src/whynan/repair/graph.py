@@ -26,6 +26,7 @@ class Value:
     """One recorded tensor. It has a `size` if it would be half precision; `stack` is kept if it would overflow.
 
     `dilution` is how many times smaller it is than the sums that it ends up in, where its rounding matters less.
+    `weight` names the parameter that it is, or is a cast of.
     """
 
     module: str
@@ -36,6 +37,7 @@ class Value:
     typical: float = 0.0
     dilution: float = 1.0
     gradient: float = 0.0
+    weight: tuple[str, str] | None = None
     overflowing: tuple[int, int] | None = None
     stack: list[Source] = field(default_factory=list)
     uses: list[tuple[str, Value | None]] = field(default_factory=list, repr=False)
@@ -95,6 +97,7 @@ class Graph:
     reads: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     forms: dict[str, set[Form]] = field(default_factory=lambda: defaultdict(set))
     passes: dict[str, set[tuple[Form, Form]]] = field(default_factory=lambda: defaultdict(set))
+    offsets: dict[Knob, float] = field(default_factory=dict)
     used: set[str] = field(default_factory=set)
     tossing: set[str] = field(default_factory=set)
     returns_half: set[str] = field(default_factory=set)
@@ -146,8 +149,11 @@ class Graph:
     def _mirror(self, twin: str, path: str) -> None:
         for knob, cost in list(self.system.costs.items()):
             if is_within(knob.module, twin):
-                mirrored = self.system.knob(replace(knob, module=path + knob.module[len(twin) :]), cost)
+                idle = replace(knob, module=path + knob.module[len(twin) :])
+                mirrored = self.system.knob(idle, cost)
                 self.system.equal(mirrored, self.system.variable(knob))
+                if knob in self.offsets:
+                    self.offsets[idle] = self.offsets[knob]
 
 
 def join(module: str, name: str) -> str:

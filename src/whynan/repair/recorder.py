@@ -143,6 +143,10 @@ class Recorder(Boundaries):
         self._met_constant = False
         form, visible = rules.constrain(call)
         self._note_numbers(call)
+        weight = sources[0].weight if len(sources) == 1 else None
+        if weight and call.name == "add" and isinstance(call.at(1), (int, float)):
+            self._graph.offsets[offset := Knob("offset", *weight)] = call.at(1)
+            form = combine((1, self._system.pin(form)), (1, self._system.knob(offset, _BUFFER)))
         made = None
         for result in filter(is_float, call.results[:visible]):
             if any(result is tensor for tensor in operands):
@@ -151,6 +155,7 @@ class Recorder(Boundaries):
                 form = self._system.equal(form, overwritten.form)
                 self._system.pin(overwritten.form if overwritten.op == "weight" else self._inputs.get(overwritten, ()))
             made = self._values[result] = self._new(self.stack[-1], call.name, form, result)
+            made.weight = weight if call.name == "_to_copy" else None
             if call.name == "rand" and result.numel() == 1:
                 self._graph.tossing.add(self.stack[-1])
         for source in sources:
@@ -190,6 +195,7 @@ class Recorder(Boundaries):
             key = (id(tensor), tuple(self.stack))
             if key not in self._stored:
                 self._stored[key] = self._new(self.stack[-1], "weight", self._stored_form(tensor), tensor)
+                self._stored[key].weight = self._holders[id(tensor)][0] if _is_weight(tensor) else None
             return self._stored[key]
         if tensor not in self._values:
             self._values[tensor] = self._new(self.stack[-1] if self.stack else "", "input", ZERO, tensor)
@@ -199,7 +205,7 @@ class Recorder(Boundaries):
     def _stored_form(self, tensor: Tensor) -> Form:
         holders = self._holders[id(tensor)]
         self._graph.used.update(module for module, _ in holders)
-        is_weight = isinstance(tensor, torch.nn.Parameter)
+        is_weight = _is_weight(tensor)
         saved = self._system.knob(Knob("stored", *holders[0]), _LAYER) if is_weight else ZERO
         for scope in reversed(self.stack):
             paths = [key for module, key in holders if module == scope]
@@ -251,6 +257,10 @@ class Recorder(Boundaries):
         if alias.requires_grad and value.size:
             alias.register_hook(functools.partial(_note_gradient, value))
         return alias
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter)
 
 
 def _note_gradient(value: Value, gradient: Tensor | None) -> None:

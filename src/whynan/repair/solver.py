@@ -118,9 +118,10 @@ def solve(graph: Graph, goal: Goal) -> Solution:
 
 
 def _is_open(knob: Knob, goal: Goal) -> bool:
+    is_saved = knob.kind in ("stored", "offset")
     if goal.saved_constants is None:
-        return knob.kind != "stored"
-    return knob.kind == "stored" or any(knob in group for group in goal.saved_constants)
+        return not is_saved
+    return is_saved or any(knob in group for group in goal.saved_constants)
 
 
 def _add_ranges(program: _Program, graph: Graph, goal: Goal) -> dict[str, int]:

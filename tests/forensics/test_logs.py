@@ -23,6 +23,10 @@ def test_the_first_nan_and_the_count(checked):
     assert (report.findings[0].source.line, report.ledger["nonfinite_loss"]) == (22, 3)
 
 
+def test_zeros_after_a_nan_are_no_recovery(checked):
+    assert "never finite again" in checked(table(loss=[3, 2, NAN, 0, 0])).errors[0].summary
+
+
 def test_a_nan_after_growth_is_divergence(checked):
     report = checked(table(loss=[*falling(50), 3, 6, 20, 400, NAN, NAN]))
     assert errors(report) == [("divergence", 55)]

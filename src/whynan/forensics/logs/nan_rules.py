@@ -44,7 +44,7 @@ def _printed(series: Series) -> Iterator[Finding]:
         return
     first = int(np.argmax(bad))
     word = "infinite" if np.isinf(rows["loss"][first]) else "NaN"
-    lasting = trailing(~(usable(rows["loss"]) & ~bad))
+    lasting = trailing(~usable(rows["loss"]) | (rows["loss"] == 0) | bad)
     recovered = _recovers(series, bad)
     if (rows["skipped"][bad] > 0).all() and (recovered or rows["nans"][bad].clip(1).sum() < 3):
         summary = f"The loss was {word} at {when(series, first)}. The step was skipped, so the weights are unharmed."

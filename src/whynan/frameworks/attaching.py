@@ -8,19 +8,28 @@ from typing import Any
 from torch import nn
 
 from whynan.errors import InputError
-from whynan.frameworks import pytorch
+from whynan.frameworks import deepspeed, megatron, pytorch, trainers
 from whynan.guard.supervisor import Supervisor
 
 
 def attach_all(supervisor: Supervisor) -> None:
     """For `run` and `trace`: every optimizer, in whichever framework turns up."""
     pytorch.attach(supervisor)
+    deepspeed.attach(supervisor)
+    megatron.attach(supervisor)
+    trainers.attach(supervisor)
 
 
 def attach_to(supervisor: Supervisor, model: nn.Module, optimizers: Sequence[Any], scaler: Any) -> None:
     """For `watch`: these optimizers alone."""
+    if deepspeed.is_engine(model):
+        optimizers = [deepspeed.optimizer_of(model)]
     if not optimizers:
         raise InputError("watch needs the optimizer too, unless it is given a DeepSpeed engine")
     pytorch.attach(supervisor, optimizers, scaler)
+    deepspeed.attach(supervisor)
+    megatron.attach(supervisor, optimizers)
+    trainers.attach_prepared(supervisor)
     for optimizer in optimizers:
-        supervisor.harmless(supervisor.meet_optimizer, pytorch.innermost(optimizer))
+        if not (deepspeed.is_optimizer(optimizer) or megatron.is_optimizer(optimizer)):
+            supervisor.harmless(supervisor.meet_optimizer, pytorch.innermost(optimizer))

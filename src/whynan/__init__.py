@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from whynan.emulation import emulate
     from whynan.findings import Finding, Report
     from whynan.forensics import check
+    from whynan.frameworks.lightning import LightningCallback as LightningCallback
+    from whynan.frameworks.trainer import TrainerCallback as TrainerCallback
     from whynan.repair import Plan, audit, fix
     from whynan.watching import trace, watch
 
@@ -40,6 +42,9 @@ _HOMES = {
     "fix": "whynan.repair",
     "trace": "whynan.watching",
     "watch": "whynan.watching",
+    # Not in `__all__`, as each imports its framework.
+    "LightningCallback": "whynan.frameworks.lightning",
+    "TrainerCallback": "whynan.frameworks.trainer",
 }
 
 

@@ -12,6 +12,7 @@ import typer
 from whynan.cli.output import HtmlOption, JsonOption, Output
 from whynan.errors import InputError
 
+_SMALL_FILE = 5_000_000
 _PathsArgument = Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files, or a run's whole folder.")]
 
 
@@ -41,7 +42,7 @@ def _refuse_to_overwrite(target: Path, paths: list[Path]) -> None:
 
 
 class _Meter:
-    """Progress on stderr, once reading has taken a while: one line redrawn on a terminal, a few lines elsewhere."""
+    """Progress on stderr, once large files have taken a while: redrawn on a terminal, a few lines elsewhere."""
 
     def __init__(self) -> None:
         self._terminal = sys.stderr.isatty()
@@ -51,7 +52,7 @@ class _Meter:
     def show(self, path: Path, done: int, total: int) -> None:
         from whynan.render.words import printable
 
-        if time.monotonic() < self._due:
+        if total < _SMALL_FILE or time.monotonic() < self._due:
             return
         self._due = time.monotonic() + (0.2 if self._terminal else 5)
         text = f"reading {printable(path.name)[-50:]}: {done / max(total, done, 1):.0%} of {total / 1e6:,.0f} MB"

@@ -16,7 +16,11 @@ from typing import Any
 def when_imported(name: str, action: Callable[[], object]) -> Iterator[None]:
     """Call `action` once: now if the module `name` is imported already, or else as soon as it has been."""
     finder = _Finder(name, action)
-    if name in sys.modules:
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if spec is not None and getattr(spec, "_initializing", False):
+        sys.meta_path.append(finder)
+        _when_initialized(spec, finder.imported)
+    elif name in sys.modules:
         action()
     else:
         sys.meta_path.insert(0, finder)
@@ -24,6 +28,20 @@ def when_imported(name: str, action: Callable[[], object]) -> Iterator[None]:
         yield
     finally:
         finder.retire()
+
+
+def _when_initialized(spec: ModuleSpec, then: Callable[[], None]) -> None:
+    """For a module that is being imported right now. importlib's only sign of the end is a flag on its spec."""
+    plain = type(spec)
+
+    def notice(spec: ModuleSpec, name: str, value: object) -> None:
+        plain.__setattr__(spec, name, value)
+        if name == "_initializing" and not value:
+            spec.__class__ = plain
+            if spec.name in sys.modules:
+                then()
+
+    spec.__class__ = type(plain.__name__, (plain,), {"__setattr__": notice})
 
 
 class _Finder(MetaPathFinder):
@@ -40,7 +58,7 @@ class _Finder(MetaPathFinder):
         finally:
             self._searching = False
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader, self._imported)
+            spec.loader = _Loader(spec.loader, self.imported)
         return spec
 
     def retire(self) -> bool:
@@ -49,7 +67,7 @@ class _Finder(MetaPathFinder):
             sys.meta_path.remove(self)
         return waiting
 
-    def _imported(self) -> None:
+    def imported(self) -> None:
         if self.retire():
             self._action()
 

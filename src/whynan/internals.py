@@ -30,6 +30,9 @@ class Observer(TorchDispatchMode):
     layer = 0
     supports_higher_order_operators = True
 
+    def __init__(self) -> None:
+        super().__init__()
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # torch's wrapper costs a microsecond per op; subclasses use `never_compiled` instead
@@ -39,7 +42,7 @@ class Observer(TorchDispatchMode):
         return True  # or torch.compile would leave every function that it meets here eager for good
 
     def insert(self) -> None:
-        modes = _pop_modes()
+        modes = _pop_modes() if mode_count() else []
         below = sum(isinstance(mode, Observer) and mode.layer <= self.layer for mode in modes)
         _push_modes([*modes[:below], self, *modes[below:]])
 
@@ -94,6 +97,11 @@ def in_transform() -> bool:
 def schema(op: Any) -> Any:
     """The schema of an op, or None for a higher-order operator."""
     return getattr(op, "_schema", None)
+
+
+def entry_point(op: Any) -> Any:
+    """What calling `op` calls, one Python frame later."""
+    return op._op if type(op) is torch._ops.OpOverload else op
 
 
 def is_composite(op: Any) -> bool:
@@ -157,6 +165,7 @@ def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
 
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 current_node: Callable[[], Any] = _C._current_autograd_node
+set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 graph_task: Callable[[], int] = _C._current_graph_task_id
 CUSTOM_APPLY = torch.autograd.Function.apply.__code__
 
@@ -194,7 +203,7 @@ def around_module_calls(wrap: Wrap) -> AbstractContextManager[None]:
 
     Hooks would be copied and pickled with the model, and they turn off torch's fused Transformer layers.
     """
-    return patched(torch.nn.Module, "_call_impl", wrap)
+    return patched(torch.nn.Module, "__call__", wrap)
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
@@ -207,6 +216,10 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
 
 def children(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def is_enabled(region: torch.autocast) -> bool:
+    return bool(region._enabled)
 
 
 def scale_tensor(scaler: Any) -> torch.Tensor | None:
@@ -224,8 +237,9 @@ def set_patience(group: Any, timeout: Any) -> None:
     group._set_default_timeout(timeout)
 
 
-def default_store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
+def store_under(prefix: str) -> Any:
+    """A corner of the default process group's key-value store."""
+    return _C._distributed_c10d.PrefixStore(prefix, torch.distributed.distributed_c10d._get_default_store())
 
 
 # torch.compile

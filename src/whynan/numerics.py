@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,11 +43,22 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-@contextmanager
-def aside() -> Iterator[None]:
-    """Work on plain tensors unseen by autograd, dispatch modes and subclasses."""
-    with internals.unobserved(), internals.without_torch_function(), torch.no_grad():
-        yield
+class aside:
+    """A context for work on plain tensors, unseen by autograd, dispatch modes and subclasses."""
+
+    __slots__ = ("_dispatch", "_functions", "_gradients")
+
+    def __enter__(self) -> None:
+        self._dispatch, self._functions = internals.unobserved(), internals.without_torch_function()
+        self._dispatch.__enter__()
+        self._functions.__enter__()
+        self._gradients = torch.is_grad_enabled()
+        internals.set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        internals.set_grad_enabled(self._gradients)
+        self._functions.__exit__(None, None, None)
+        self._dispatch.__exit__(None, None, None)
 
 
 def floats(value: Any) -> torch.Tensor | None:

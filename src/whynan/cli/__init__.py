@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import sys
+from typing import Any, NoReturn
 
 import typer
 
 from whynan.cli.audit import audit
 from whynan.cli.check import check
+from whynan.cli.demo import demo
 from whynan.cli.fix import fix
 from whynan.cli.replay import replay
 from whynan.cli.run import SETTINGS, Interrupted, run
 from whynan.errors import InputError
 
-app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False, no_args_is_help=True)
+# typer has its own copy of click in some releases, and exports only this subclass of its usage error.
+_UsageError: Any = typer.BadParameter.__base__
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app.command()(demo)
 app.command(context_settings=SETTINGS)(run)
 app.command()(replay)
 app.command()(audit)
@@ -31,12 +37,19 @@ def main() -> None:
     if arguments and arguments[0].startswith(("--local_rank=", "--local-rank=")):
         arguments.append(arguments.pop(0))  # a launcher puts the script's argument first
     try:
-        app(arguments, prog_name="whynan")
+        status = app(arguments or ["--help"], prog_name="whynan", standalone_mode=False)
     except Interrupted:
         sys.excepthook = lambda *_: None  # its traceback has been printed
         raise KeyboardInterrupt from None
     except InputError as error:
-        from whynan.render.words import printable
+        _refuse(str(error))
+    except _UsageError as error:
+        _refuse(f"{error.format_message()} (see --help)")
+    sys.exit(status if arguments else 2)
 
-        sys.stderr.write(f"whynan: {printable(' '.join(str(error).splitlines()))}\n")
-        sys.exit(2)
+
+def _refuse(reason: str) -> NoReturn:
+    from whynan.render.words import printable
+
+    sys.stderr.write(f"whynan: {printable(' '.join(reason.splitlines()))}\n")
+    sys.exit(2)

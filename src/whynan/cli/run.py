@@ -74,4 +74,5 @@ def run(
         raise Interrupted
     if isinstance(error, SystemExit):
         raise error
-    raise typer.Exit(1 if error else EXIT_STATUS[ending.report.status])
+    # A parent that sees its rank fail may kill itself, as Lightning does, before it has written the report.
+    raise typer.Exit(1 if error else 0 if ending.handed_over else EXIT_STATUS[ending.report.status])

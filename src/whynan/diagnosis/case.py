@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -42,7 +41,7 @@ class Setting:
     """What is known about the run around a failure."""
 
     step: int = 0
-    losses: Sequence[float] = ()
+    losses: list[float] = field(default_factory=list)
     loss_scale: float = 1.0
     dynamic_scale: bool = False
     anomaly_mode: bool = False
@@ -50,6 +49,11 @@ class Setting:
     optimizer: str | None = None
     learning_rate: float | None = None
     eps: float | None = None
+
+    @property
+    def unscaling(self) -> float:
+        """The gradient factor that takes a dynamic scale out of a rerun, where a routine overflow could hide things."""
+        return 1 / self.loss_scale if self.dynamic_scale and self.loss_scale > 1 else 1.0
 
 
 @dataclass
@@ -73,9 +77,8 @@ class Case:
 
     @property
     def extent(self) -> str:
-        """For example "12 of 24,576 values are inf."."""
-        text = str(self.origin.census)
-        return f"{text[0].upper()}{text[1:]}."
+        """For example "12 of 24,576 values are inf."; nothing for a scalar."""
+        return f"{self.origin.census}." if self.origin.census.size > 1 else ""
 
     @property
     def operation(self) -> str:

@@ -50,6 +50,8 @@ def prove(diagnosis: Diagnosis, step: Repeatable, setting: Setting, low: torch.d
     finding = diagnosis.finding
     deadline = time.monotonic() + TIME_BUDGET
     longest, verified = 0.0, []
+    if setting.replayed:
+        finding.experiments.append(Experiment("same step again", "fails"))
     for trial in _trials(diagnosis, setting, low):
         started = time.monotonic()
         try:
@@ -71,8 +73,7 @@ def prove(diagnosis: Diagnosis, step: Repeatable, setting: Setting, low: torch.d
 
 def _trials(diagnosis: Diagnosis, setting: Setting, low: torch.dtype | None) -> Iterator[_Trial]:
     finding, scale = diagnosis.finding, setting.loss_scale
-    # A dynamic scale may be too high as well, which would hide a cure.
-    factor = 1 / scale if setting.dynamic_scale and finding.cause != "loss_scale" and scale > 1 else 1.0
+    factor = 1.0 if finding.cause == "loss_scale" else setting.unscaling
     if not setting.replayed:
         yield _Trial("same step again", Change())
     if scale > 1:

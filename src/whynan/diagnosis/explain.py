@@ -45,7 +45,7 @@ def explain(trail: Trail, harm: Harm, setting: Setting, names: Names) -> Diagnos
     finding = Finding(
         "error",
         verdict.cause,
-        verdict.summary,
+        verdict.summary.strip(),
         phase=case.phase,
         step=setting.step,
         module=names.module(origin.site.module),

@@ -48,7 +48,7 @@ class _Adapter:
             return False
         if optimizer is None or not self._optimizers:
             return internals.graph_task() < 0
-        return any(known is candidate for known in self._optimizers for candidate in _layers(optimizer))
+        return any(innermost(known) is innermost(optimizer) for known in self._optimizers)
 
     def _describe(self, optimizer: Any, scaler: Any = None) -> Update:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]

@@ -20,8 +20,8 @@ def from_config(class_path: str, config: dict[str, Any]) -> nn.Module:
         raise InputError("this incident holds a Transformers model: install transformers, or pass --model") from None
 
     name = class_path.rpartition(".")[2]
-    kind = getattr(transformers, name, None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+    kind: Any = getattr(transformers, name, None)
+    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         raise InputError(f"Transformers {transformers.__version__} has no model class {name}: pass --model")
     settings = _without_code(config)
     attention = config.get("attn_implementation")

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from whynan import internals
 from whynan.numerics import HALF
 from whynan.patching import patched
 
@@ -33,6 +34,13 @@ class Randomness:
         numpy = sys.modules.get("numpy.random")
         return cls(states, random.getstate(), numpy.get_state(legacy=False) if numpy else None)
 
+    def drew_outside_torch(self) -> bool:
+        """Whether Python's or NumPy's generator has moved on from this state."""
+        now = Randomness.now(torch.device("cpu"))
+        if self.numpy is None or now.numpy is None:
+            return now.python != self.python or self.numpy is not now.numpy
+        return bool(now.python != self.python or _plain(now.numpy) != _plain(self.numpy))
+
     def restore(self, device: torch.device) -> None:
         torch.set_rng_state(self.torch_states["cpu"])
         if device.type != "cpu" and device.type in self.torch_states:
@@ -45,9 +53,27 @@ class Randomness:
             numpy.random.set_state(self.numpy)
 
 
+def _plain(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _plain(value) for key, value in state.items()}
+    return state.tolist() if hasattr(state, "tolist") else state
+
+
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     kind = device.type
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+
+def decorated_dtype(callee: Any, device: torch.device) -> torch.dtype | None:
+    """The dtype of an autocast that is wrapped around a module's `forward`."""
+    function = getattr(callee, "forward", None)
+    while (inner := getattr(function, "__wrapped__", None)) is not None:
+        if getattr(getattr(function, "__code__", None), "co_name", None) == "decorate_autocast":
+            held = (cell.cell_contents for cell in getattr(function, "__closure__", ()))
+            regions = (r for r in held if isinstance(r, torch.autocast) and r.device == device.type)
+            return next((region.fast_dtype for region in regions if internals.is_enabled(region)), None)
+        function = inner
+    return None
 
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:

@@ -1,4 +1,4 @@
-"""The check before each update: one host synchronisation and, among ranks, one small collective."""
+"""The decision before each update. A healthy step costs the ranks one small collective."""
 
 from __future__ import annotations
 
@@ -7,218 +7,164 @@ from dataclasses import dataclass
 
 import torch
 
-from whynan.diagnosis.case import Harm, is_routine
-from whynan.diagnosis.explain import Diagnosis, first_accident
+from whynan.diagnosis.case import Harm
+from whynan.diagnosis.explain import Diagnosis
 from whynan.findings import Finding
 from whynan.guard import symptoms
 from whynan.guard.context import Context
 from whynan.guard.inquiry import Inquiry
-from whynan.guard.ledger import Point
 from whynan.guard.overflows import Overflows
 from whynan.guard.ranks import STEP_PATIENCE
+from whynan.guard.signs import Look, Signs, read_signs
 from whynan.guard.state import StateChecks
 from whynan.guard.step import Outcome
-from whynan.guard.update import UNSCALED, Update
-from whynan.numerics import aside, census, is_finite
-from whynan.tracing.sites import Site
-from whynan.tracing.trail import blame_order
+from whynan.guard.update import Update, setting_of
 
-_ROUTINE, _BLIND, _SUSPECT = 1, 2, 3  # how an overflow that the framework will skip looks to the live tracer
 _TRUSTED_REPEATS, _REPEATS_PER_REPLAY = 3, 10
+_STREAK_BEFORE_TRACING = 4
 
 
 @dataclass
 class Decision:
+    """`safe` means that the update cannot make a non-finite value."""
+
     outcome: Outcome
     finding: Finding | None = None
     trace_next_steps: bool = False
+    safe: bool = False
 
 
 @dataclass
-class _Signs:
-    """What this rank sees. `overflow` is set instead of `harm` for gradients that the framework will skip."""
+class _Repeats:
+    """The latest finding, how its steps looked, and how many times running it has come."""
 
-    harm: Harm | None = None
-    found: Diagnosis | None = None
-    spoiled: bool = False
-    overflow: int = 0
-    bad_gradient: Harm | None = None
-    values: torch.Tensor | None = None
+    finding: Finding
+    pattern: tuple[int, int]
+    count: int = 1
 
 
 class Checkup:
     def __init__(self, context: Context, state: StateChecks) -> None:
         self._context, self._state = context, state
         self._overflows = Overflows()
-        self._last: tuple[Finding, bool] | None = None
-        self._repeats = 0
+        self._repeats: _Repeats | None = None
 
     def before(self, update: Update) -> Decision:
-        context, step = self._context, self._context.step
-        manual = update.optimizer is None  # the program may yet mend or drop a bad gradient
-        if update.scaling is not UNSCALED:
-            step.scaling = update.scaling
-        with aside():
-            norm = context.gauges.norm(update.gradients)
-            buffers = context.gauges.norm(context.inventory.to_check(context.inventory.changed_buffers()))
-            scale = context.gauges.of(step.scaling.scale)
-            flags = [context.gauges.of(flag) for flag in update.overflow_flags]
-            context.gauges.read()
-        bad_gradient = None if norm.finite or context.ruined else self._bad_gradient(update)
-        overflowed = not norm.finite if context.ruined else bad_gradient is not None
-        skips = any(flag.value for flag in flags) if flags else update.skips_overflow and overflowed
-        signs = _Signs() if context.ruined else self._signs(update, bad_gradient, buffers.finite, skips or manual)
-
-        urgent = bool(signs.found or signs.harm)
-        urgent, spoiled, overflow, bad_loss, skips = context.ranks.highest(
-            urgent, signs.spoiled, signs.overflow, step.bad_loss is not None, skips, patience=STEP_PATIENCE
-        )
-        decision = Decision(Outcome(self._point(update, norm.value, scale.value), not skips, bool(bad_loss)))
-        self._overflows.note(scale.value, bool(overflow) and not urgent)
-        if urgent:
-            decision.finding = self._conclude(update, signs, bool(spoiled), bool(bad_loss))
+        context = self._context
+        signs, own_loss = read_signs(context, self._state, update), context.step.bad_loss is not None
+        mine = signs.pattern, signs.spoiled, signs.overflow, own_loss, signs.skips, signs.sent_look
+        harmed, spoiled, overflow, bad_loss, skips, sent = context.ranks.highest(*mine, patience=STEP_PATIENCE)
+        look = Look(sent if sent and overflow in (Look.ROUTINE, Look.BLIND) else overflow)
+        if bad_loss and not own_loss:
+            signs.point.loss = math.nan
+        decision = Decision(Outcome(signs.point, not skips, bool(bad_loss)))
+        decision.safe = context.tracer is not None and not harmed and _cannot_fail(update, signs.norm)
+        self._overflows.note(signs.scale, bool(look) and not harmed)
+        if harmed:
+            decision.finding = self._conclude(update, signs, bool(spoiled), (harmed, bad_loss))
             decision.outcome.nonfinite_loss &= decision.finding is not None
-        elif overflow and manual:
+        elif update.optimizer is None:
             self._keep_for_later(signs)
-        elif overflow:
-            self._look_at_overflow(update, signs, overflow, decision)
+        elif look:
+            self._look_at_overflow(update, signs, look, decision)
         finding = decision.finding
         if finding is not None and finding.cause == "unknown" and finding.op is None and not spoiled:
             decision.trace_next_steps = True
         return decision
 
-    def _point(self, update: Update, norm: float, scale: float) -> Point:
-        step = self._context.step
-        losses = [loss.gauge.value for loss in step.losses if loss.trains]
-        divisor = scale if scale > 0 else math.nan
-        return Point(
-            self._context.journal.ledger.attempted,
-            sum(losses) / divisor if losses else None,
-            None if step.scaling is UNSCALED else scale,
-            None if update.sharded or not update.gradients else norm / divisor if update.gradients_are_scaled else norm,
-        )
-
-    def _bad_gradient(self, update: Update) -> tuple[Harm, torch.Tensor] | None:
-        tracer = self._context.tracer
-        owners = update.owners or [None] * len(update.gradients)
-        with aside():
-            bad = ((owner, g) for owner, g in zip(owners, update.gradients, strict=True) if not is_finite(g))
-            if tracer is not None:
-                bad = iter(sorted(bad, key=lambda pair: blame_order(tracer.trail_of(pair[1]))))
-            for owner, gradient in bad:
-                site = self._context.step.backward_site or Site.here()
-                return Harm("gradient", census(gradient), gradient.dtype, site, owner), gradient
-        return None
-
-    def _signs(
-        self, update: Update, gradient: tuple[Harm, torch.Tensor] | None, buffers_finite: bool, skipped: bool
-    ) -> _Signs:
-        context, step = self._context, self._context.step
-        bad_loss = step.bad_loss
-        spoiled = self._state.spoiled(look_closely=bool(bad_loss and not step.found))
-        if spoiled is not None:
-            return _Signs(found=spoiled, spoiled=True)
-        if step.found is not None or (bad_loss is not None and not bad_loss.routine):
-            return _Signs(bad_loss and bad_loss.harm, step.found)
-        buffer = None if buffers_finite else self._state.bad_buffer()
-        if buffer is not None:
-            return _Signs(buffer.harm, buffer.found, buffer.before_step)
-        if gradient is None:
-            return _Signs()
-        harm, values = gradient
-        if not skipped:
-            return _Signs(harm, context.traced(harm, values))
-        trail = context.tracer.trail_of(values) if context.tracer else None
-        origin = trail and first_accident(trail.origin)
-        if origin is None or (origin.birth in ("unseen", "imported") and origin.phase == "backward"):
-            return _Signs(overflow=_BLIND, bad_gradient=harm)
-        routine = origin.birth == "received" or is_routine(origin) or (bad_loss is not None and bad_loss.routine)
-        return _Signs(overflow=_ROUTINE if routine else _SUSPECT, bad_gradient=harm, values=values)
-
     def _inquiry(self, update: Update, harm: Harm | None) -> Inquiry:
         inquiry = self._context.inquiry(harm, alone=False, judged=set(map(id, update.owners)))
+        inquiry.replay.gaps.update(update.unreplayed)
+        inquiry.sharded_gradients = update.sharded
         stamp = self._context.step.gradients
         if harm is not None and harm.kind == "gradient" and stamp is not None and stamp.was_changed():
             inquiry.replay.gaps.add("what was done to the gradients between backward and the update")
         return inquiry
 
-    def _conclude(self, update: Update, signs: _Signs, spoiled: bool, bad_loss: bool) -> Finding | None:
-        context = self._context
-        found_somewhere = context.ranks.any(signs.found is not None)
-        if not found_somewhere and (repeated := self._counted_as_repeat(bad_loss)) is not None:
+    def _conclude(self, update: Update, signs: Signs, spoiled: bool, pattern: tuple[int, int]) -> Finding | None:
+        context, local = self._context, signs.found
+        if local is None and signs.harm is None and not (spoiled or pattern[1]):
+            local = signs.own_accident(context)
+        explained = context.ranks.any(local is not None)
+        if not explained and (repeated := self._counted_as_repeat(pattern)) is not None:
             return repeated
         inquiry = self._inquiry(update, signs.harm)
-        local = signs.found
-        if not found_somewhere:
-            # A routine overflow earlier in the step must not be taken for the harm.
-            setting = inquiry.setting
-            local = inquiry.by_replay(
-                1 / setting.loss_scale if setting.dynamic_scale and setting.loss_scale > 1 else 1.0
-            )
-            local = self._unless_harmless(local, signs.harm, inquiry)
+        if not explained:
+            local = self._unless_harmless(inquiry.by_replay(inquiry.setting.unscaling), signs.harm)
+        handover = next((handover for handover in context.step.handovers if handover.spoiled_here), None)
+        if handover is not None and not signs.spoiled:
+            local = handover.diagnosis(inquiry.setting.step)
         finding = context.respond(inquiry, local, spoiled=spoiled)
-        if finding is not None:
-            self._repeats = self._repeats + 1 if self._last is not None and self._last[0] is finding else 0
-            self._last = finding, bad_loss
+        if self._repeats is not None and self._repeats.finding is finding and self._repeats.pattern == pattern:
+            self._repeats.count += 1
+        elif finding is not None:
+            self._repeats = _Repeats(finding, pattern)
         return finding
 
-    def _unless_harmless(self, local: Diagnosis | None, harm: Harm | None, inquiry: Inquiry) -> Diagnosis | None:
+    def _unless_harmless(self, local: Diagnosis | None, harm: Harm | None) -> Diagnosis | None:
         if local is None or harm is None:
             return local
         if harm.kind == "buffer" and local.origin is None and harm.tensor is not None:
             self._state.accept_buffer(harm)
             return None
-        scaled_too_far = local.finding.cause == "loss_scale" and harm.kind == "loss" and inquiry.setting.dynamic_scale
-        return None if scaled_too_far else local
+        scaled_too_far = local.finding.cause == "loss_scale" and harm.kind == "loss"
+        return None if scaled_too_far and self._context.step.scaling.dynamic else local
 
-    def _counted_as_repeat(self, bad_loss: bool) -> Finding | None:
+    def _counted_as_repeat(self, pattern: tuple[int, int]) -> Finding | None:
         """Once a finding has come several times running, a like failure is put down to it, and checked now and then."""
-        if (
-            self._last is None
-            or self._last[1] != bad_loss
-            or self._context.options.on_failure not in ("skip", "continue")
-        ):
+        repeats = self._repeats
+        if repeats is None or repeats.pattern != pattern or self._context.options.on_failure == "repair":
             return None
-        if self._repeats + 1 < _TRUSTED_REPEATS or (self._repeats + 2) % _REPEATS_PER_REPLAY == 0:
+        if repeats.count < _TRUSTED_REPEATS or (repeats.count + 1) % _REPEATS_PER_REPLAY == 0:
             return None
-        self._repeats += 1
-        finding = self._last[0]
-        finding.count += 1
-        self._context.response.limit_skips(finding)
-        return finding
+        repeats.count += 1
+        repeats.finding.count += 1
+        self._context.response.limit_skips(repeats.finding)
+        return repeats.finding
 
-    def _look_at_overflow(self, update: Update, signs: _Signs, look: int, decision: Decision) -> None:
+    def _look_at_overflow(self, update: Update, signs: Signs, look: Look, decision: Decision) -> None:
         """The framework skips this step. That is a harm only if no scale cures it, or the scale has stopped falling."""
         context, overflows = self._context, self._overflows
         stuck = overflows.is_stuck(context.step.scaling.floor)
-        if not (stuck or look == _SUSPECT or (look == _BLIND and overflows.deserves_a_look())):
+        if not (stuck or look is Look.SUSPECT or (look is Look.BLIND and overflows.deserves_a_look())):
             return
         inquiry = self._inquiry(update, signs.bad_gradient)
         incurable = inquiry.no_scale_cures()
-        if not (stuck or incurable or (look == _SUSPECT and incurable is None)):
-            scale = inquiry.setting.loss_scale
-            # Tracing runs compiled code eagerly, so there it waits until the run is past hoping for.
-            decision.trace_next_steps = (
-                incurable is None and overflows.streak >= 4 and (scale <= 1 or not inquiry.compiled)
-            )
+        if incurable is None and look is Look.SUSPECT:
+            incurable = True
+        if not (stuck or incurable):
+            # Tracing runs compiled code eagerly, so there it waits until the scale has collapsed.
+            may_trace = signs.scale <= 1 or not inquiry.compiled
+            decision.trace_next_steps = incurable is None and overflows.streak >= _STREAK_BEFORE_TRACING and may_trace
             return
-        if look == _SUSPECT or (look == _ROUTINE and not incurable):
-            harm, values = signs.bad_gradient, signs.values if signs.overflow == look else None
-            local = None if harm is None or values is None else context.traced(harm, values)
-        else:
+        if look is Look.BLIND or (look is Look.ROUTINE and incurable):
             local = inquiry.by_replay(0.0 if incurable else 1.0)
+        else:
+            local = signs.own_accident(context) if look in (signs.overflow, signs.sent_look) else None
         if local is not None and local.origin is None and signs.bad_gradient is not None and stuck:
             local = Diagnosis(symptoms.stuck(signs.bad_gradient, inquiry.setting, overflows.streak))
             decision.trace_next_steps = True
-        elif local is not None and (incurable or look == _SUSPECT):
+        elif local is not None and incurable:
             local.finding.summary += " The scaler would skip this step, but no loss scale can help."
         elif local is not None:
-            local.finding.summary += f" {overflows.streak} in a row were skipped, and the loss scale is not falling."
+            local.finding.summary += f" The loss scale has stopped falling; {overflows.streak} skipped in a row."
         decision.finding = context.respond(inquiry, local, spoiled=False)
 
-    def _keep_for_later(self, signs: _Signs) -> None:
-        """Explain a bad gradient while it can be replayed, in case the program goes on to apply it."""
-        if signs.overflow == _BLIND and self._context.tracer is None and self._overflows.deserves_a_look():
-            inquiry = self._context.inquiry(signs.bad_gradient, alone=True)
-            local = inquiry.by_replay()
+    def _keep_for_later(self, signs: Signs) -> None:
+        """Explain a bad gradient while it can be replayed, in case the program goes on to apply it by hand."""
+        self._state.with_bad_gradient = signs.bad_gradient.tensor if signs.bad_gradient else None
+        self._state.likely_cause = None
+        if signs.bad_gradient is not None and self._context.tracer is None and self._overflows.deserves_a_look():
+            local = self._context.inquiry(signs.bad_gradient, alone=True).by_replay()
             self._state.likely_cause = local if local is not None and local.origin is not None else None
+
+
+def _cannot_fail(update: Update, gradient_norm: float) -> bool:
+    """Adam in float32's range moves a weight by a few learning rates at most, given gradients with finite squares."""
+    if type(update.optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or not gradient_norm < 1e15:
+        return False
+    groups = update.optimizer.param_groups
+    ordinary = (setting_of(update.optimizer, "lr") or 0) < 10 and all(group["eps"] > 1e-30 for group in groups)
+    # Coupled weight decay would mix a deliberately infinite weight into the gradient.
+    decoupled = all(group.get("decoupled_weight_decay") or not group["weight_decay"] for group in groups)
+    return ordinary and decoupled and all(weight.dtype != torch.float16 for weight in update.weights)

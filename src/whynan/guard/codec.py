@@ -59,9 +59,9 @@ class Encoder:
                 raise _Unsavable(f"the custom op {entry.op}")
             return data | {"op": entry.op.__name__}
         if isinstance(entry, CallEntry):
-            return data | {"call": self._value([entry.callee, entry.autocast, entry.training])}
+            return data | {"call": self._value([entry.callee, entry.autocast, entry.training, entry.widened])}
         assert isinstance(entry, BackwardEntry)
-        return data | {"backward": [entry.retain_graph, entry.create_graph, entry.accumulates]}
+        return data | {"backward": [entry.retain_graph, entry.create_graph, entry.accumulates, entry.scales_loss]}
 
     def _value(self, value: Any) -> Any:
         if value is None or type(value) in (bool, int, str):
@@ -134,12 +134,14 @@ class Decoder:
         if "op" in data:
             return OpEntry(*common, op=_op(data["op"]))
         if "call" in data:
-            callee, autocast, training = self._value(data["call"])
+            callee, autocast, training, widened = self._value(data["call"])
             if not isinstance(callee, nn.Module):
                 raise TypeError("only a module can be called")
-            return CallEntry(*common, callee=callee, autocast=autocast, training=training)
-        retain, create, accumulates = data["backward"]
-        return BackwardEntry(*common, retain_graph=retain, create_graph=create, accumulates=accumulates)
+            return CallEntry(*common, callee=callee, autocast=autocast, training=training, widened=widened)
+        retain, create, accumulates, scales = data["backward"]
+        return BackwardEntry(
+            *common, retain_graph=retain, create_graph=create, accumulates=accumulates, scales_loss=scales
+        )
 
     def _value(self, data: Any) -> Any:
         if isinstance(data, list):

@@ -21,6 +21,7 @@ from whynan.guard.inquiry import Inquiry
 from whynan.guard.inventory import Inventory
 from whynan.guard.journal import Journal
 from whynan.guard.options import Options
+from whynan.guard.pipeline import NO_REPLAY, Stage
 from whynan.guard.ranks import Ranks
 from whynan.guard.recorder import Recorder
 from whynan.guard.recording import Recording
@@ -51,6 +52,7 @@ class Context:
         self.response = Response(options, self.journal, self.models)
         self.tracer: Tracer | None = None
         self.step = Step()
+        self.stage: Stage | None = None
         self.optimizer: Callable[[], object] = lambda: None
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.has_optimizer: bool | None = None
@@ -102,8 +104,11 @@ class Context:
         replay = Replay(recording or self.recorder.recording, buffers, judged)
         if recording is None and self.recorder.finished:
             replay.gaps.add("the weights before another optimizer updated them")
+        if self.stage is not None:
+            replay.recording.broken = NO_REPLAY
         ranks = self.ranks.alone() if alone else self.ranks
-        return Inquiry(replay, self.setting(), self.names(), ranks, self.named(harm), internals.has_compiled())
+        compiled = internals.has_compiled()
+        return Inquiry(replay, self.setting(), self.names(), ranks, self.named(harm), compiled, stage=self.stage)
 
     def named(self, harm: Harm | None) -> Harm | None:
         if harm is not None and harm.tensor is not None and harm.name is None:
@@ -123,9 +128,6 @@ class Context:
     ) -> Finding | None:
         """`spoiled` means that no policy can get past it; with `ruins`, also that every later step would fail."""
         finding = self.response.respond(inquiry, local, spoiled=spoiled, may_stop=may_stop)
-        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.has_optimizer: bool | None = None
-        self.peaks = Peaks(self.gauges)
         self.ruined = self.ruined or (
             spoiled and ruins and finding is not None and self.options.on_failure == "continue"
         )

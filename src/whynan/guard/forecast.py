@@ -154,7 +154,7 @@ class Movement:
         due = applied >= _FIRST_UPDATE_SAMPLE and (
             applied % EVERY == 0 or (applied < EVERY and applied.bit_count() == 1)
         )
-        weights = (update.owners or update.weights) if due and setting_of(update.optimizer, "lr") else ()
+        weights = update.weights if due and setting_of(update.optimizer, "lr") else ()
         picked = (floats(weight) for weight in weights[:: len(weights) // _SAMPLED_TENSORS + 1])
         views = [values.view(-1) for values in picked if values is not None and values.is_contiguous()]
         views = [view[:: len(view) // _SAMPLED_VALUES | 1] for view in views if view.device == views[0].device]

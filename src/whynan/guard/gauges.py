@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 
@@ -12,6 +13,7 @@ from whynan import internals
 from whynan.numerics import HALF, floats, readable
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
+_COMMON = (torch.float32, *HALF)
 _SMALL = 1 << 15
 _FLATTENED = 1 << 19
 
@@ -68,11 +70,13 @@ def _stack(scalars: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def _norm(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
-    kinds = {(type(t), t.dtype, t.layout, t.device) for t in tensors}
-    if len(kinds) == 1:
-        kind, dtype, layout, device = kinds.pop()
-        if kind in _PLAIN and layout == torch.strided and dtype in (torch.float32, *HALF) and device.type != "meta":
-            return _norm_of_alike(tensors)
+    if not tensors:
+        return None
+    if _PLAIN.issuperset(map(type, tensors)) and tensors[0].dtype in _COMMON:
+        with suppress(RuntimeError, NotImplementedError):  # sparse or float8 tensors, or several devices
+            norm = _norm_of_alike(tensors)
+            if norm.dtype == torch.float32 and not norm.is_meta:
+                return norm
     groups = defaultdict(list)
     for values in map(floats, tensors):
         if values is not None:
@@ -105,7 +109,7 @@ def _norm_of_alike(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def _sum_of_squares(tensor: torch.Tensor) -> torch.Tensor:
-    flat = tensor.reshape(-1)
+    flat = tensor if tensor.dim() == 1 else tensor.reshape(-1)
     if flat.dtype not in HALF:
         return flat.dot(flat)
     return torch.stack([_sum_of_squares(part.float()) for part in flat.split(_FLATTENED)]).sum()

@@ -13,6 +13,7 @@ from whynan.diagnosis.experiments import CannotRun, Change, prove
 from whynan.diagnosis.explain import Diagnosis, explain, first_accident
 from whynan.findings import Finding, serial
 from whynan.guard import symptoms
+from whynan.guard.pipeline import Stage, name_the_stage
 from whynan.guard.ranks import Ranks
 from whynan.guard.replay import Failure, Replay
 from whynan.guard.sandbox import NeedsOtherRanks
@@ -36,6 +37,8 @@ class Inquiry:
     failure: Failure | None = None
     obstacle: CannotRun | None = None
     replay_seconds: float = 0.0
+    stage: Stage | None = None
+    sharded_gradients: bool = False
 
     def no_scale_cures(self) -> bool | None:
         """Whether the gradients are non-finite at any loss scale; None if the step cannot be replayed to tell.
@@ -72,6 +75,8 @@ class Inquiry:
         return None if harm is None else self._unlocated(harm, outcome)
 
     def _unlocated(self, harm: Harm, obstacle: CannotRun | None) -> Diagnosis:
+        if obstacle is None and harm.kind == "gradient" and self.replay.is_sharded:
+            obstacle = CannotRun("its forward pass is finite, and a sharded model's backward pass cannot be run again")
         if obstacle is not None:
             return Diagnosis(symptoms.not_replayable(harm, self.setting.step, str(obstacle)))
         return Diagnosis(symptoms.not_reproduced(harm, self.setting.step, self.replay.gaps, self.compiled))
@@ -88,7 +93,9 @@ class Inquiry:
         if not self.ranks.several:
             if local is not None:
                 local.finding.rank = self.ranks.rank
-            return local and local.finding, local is not None
+            return (local.finding, True) if local else (None, False)
+        if local is not None and self.stage is not None:
+            self.stage.sign(local.finding)
         offers = self.ranks.gather(local and [*_weight(local), serial.encode(local.finding)])
         ranked = sorted((offer[:-1], rank) for rank, offer in enumerate(offers) if offer)
         if not ranked:
@@ -98,9 +105,11 @@ class Inquiry:
         finding = local.finding if local and mine else serial.decode(Finding, offers[rank][-1], "finding")
         alike = [other for other_weight, other in ranked if other_weight == weight]
         # Gradients that are non-finite everywhere, with no origin on any rank, point at none.
-        finding.rank = None if weight[0] == 3 and len(alike) > 1 else rank if len(offers) > 1 else self.ranks.rank
+        is_anyones = weight[0] == 3 and (len(alike) > 1 or self.sharded_gradients)
+        finding.rank = None if is_anyones else rank if len(offers) > 1 else self.ranks.rank
         if len(alike) > 1:
             finding.evidence["ranks"] = alike[:64]
+        name_the_stage(finding)
         return finding, mine
 
     def prove(self, diagnosis: Diagnosis) -> None:
@@ -121,7 +130,9 @@ def _caught(run: Callable[[bool], T], together: bool) -> T | CannotRun:
 def _weight(diagnosis: Diagnosis) -> tuple[int, int]:
     """Lowest for a value born on this rank, highest for one that may have come from any."""
     finding, origin = diagnosis.finding, diagnosis.origin
-    if origin is None:
+    if finding.evidence.get("born_in_stage"):
+        distance = 0
+    elif origin is None:
         distance = {"backward": 3, "forward": 2}.get(finding.phase or "", 0)
     elif origin.birth == "received" or (origin.birth == "unseen" and origin.phase == "backward"):
         distance = 3

@@ -133,7 +133,7 @@ def _present(entries: Iterable[_Buffer]) -> Iterator[tuple[_Buffer, torch.Tensor
     for entry in entries:
         owner = entry.owner()
         now = None if owner is None else internals.own_buffers(owner).get(entry.name)
-        if now is not None and not isinstance(now, nn.parameter.UninitializedTensorMixin):
+        if now is not None and not nn.parameter.is_lazy(now):
             yield entry, now
 
 

@@ -59,10 +59,17 @@ class Ledger:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON data, to save with a checkpoint."""
-        curves = self._points, self._recent, self._skipped_steps, self._scale_changes
         stored = _Stored(
-            self.attempted, self.applied, self.skipped, self.nonfinite_loss, self._stride, *map(list, curves)
-        )  # type: ignore[arg-type]
+            self.attempted,
+            self.applied,
+            self.skipped,
+            self.nonfinite_loss,
+            self._stride,
+            self._points,
+            list(self._recent),
+            list(self._skipped_steps),
+            list(self._scale_changes),
+        )
         return {"format": FORMAT, **serial.encode(stored)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

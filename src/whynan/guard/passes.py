@@ -15,13 +15,14 @@ from whynan import internals
 from whynan.diagnosis.case import Harm
 from whynan.diagnosis.explain import explain
 from whynan.guard.context import Context
+from whynan.guard.pipeline import NO_REPLAY, Handover, Stage, extremes
 from whynan.guard.recording import CallEntry
 from whynan.guard.settling import Settling
 from whynan.guard.state import StateChecks, state_of
 from whynan.guard.step import GradientStamp, Loss, trained_leaves
 from whynan.guard.stepping import Stepping
 from whynan.guard.update import Update
-from whynan.numerics import Census, aside, floats
+from whynan.numerics import Census, aside, census, floats, is_finite, tensors_in
 from whynan.tracing.names import is_wrapper
 from whynan.tracing.sites import Site
 
@@ -42,6 +43,8 @@ class Passes:
 
     def __init__(self, context: Context, state: StateChecks, settling: Settling, stepping: Stepping) -> None:
         self.on_new_model: Callable[[nn.Module], None] = lambda model: None
+        # Says that this call of a module only leads to other code, whose own module calls are the step's.
+        self.is_conduit: Callable[[nn.Module], bool] = lambda module: False
         self.on_training: Callable[[], None] = lambda: None
         self._context, self._state, self._settling, self._stepping = context, state, settling, stepping
         self._ours: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
@@ -51,6 +54,8 @@ class Passes:
         """None for a module that is no model of this run. Its ops are taped like any others."""
         context, recorder = self._context, self._context.recorder
         if internals.in_transform() or (is_wrapper(module) and not isinstance(module, _REPLICATORS)):
+            return None
+        if self.is_conduit(module):
             return None
         parameter = next(module.parameters(), None) if self._admits(module) else None
         if parameter is None:
@@ -88,8 +93,29 @@ class Passes:
         if call.in_step or call.was_taping:
             context.recorder.resume(after_model=call.in_step)
 
-    def _admits(self, module: nn.Module) -> bool:
-        """A model that was not given still belongs to a step that has begun, as a discriminator does."""
+    def before_stage(self, stage: Stage) -> None:
+        context = self._context
+        context.recorder.pause()
+        if context.stage is None:
+            context.recorder.give_up(NO_REPLAY)
+        context.stage, self._stepping.dropping = stage, False
+
+    def after_stage(self, received: Any, sent: Any) -> None:
+        context = self._context
+        activations = [tensor for tensor in tensors_in(sent) if tensor.requires_grad]
+        if not activations or context.ruined:
+            return
+        with aside():
+            gauges = extremes(context.gauges, tensors_in(received)), extremes(context.gauges, activations)
+            handover = Handover(*gauges, activations[0].dtype, Site.here())
+            bad = next((tensor for tensor in activations if context.tracer and not is_finite(tensor)), None)
+            harm = None if bad is None else Harm("output", census(bad), bad.dtype, handover.site)
+        if bad is not None and harm is not None:
+            handover.traced = context.traced(harm, bad)
+        context.step.handovers.append(handover)
+
+    def meet(self, module: nn.Module) -> bool:
+        """Whether `module` is one of the run's own models. The first time, its state is looked over."""
         context = self._context
         ours = self._ours.get(module)
         if ours is None:
@@ -100,6 +126,11 @@ class Passes:
                 with aside():
                     context.inventory.add(module)
                 self._state.at_first_sight(state_of(module))
+        return ours
+
+    def _admits(self, module: nn.Module) -> bool:
+        """A model that was not given still belongs to a step that has begun, as a discriminator does."""
+        context, ours = self._context, self.meet(module)
         if ours:
             self._state.check_loaded()
             if self._state.found is not None and not context.ranks.several:
@@ -117,11 +148,14 @@ class Passes:
         self.on_training()
         outputs, gradients, _ = arguments
         self._stepping.dropping, step.backward_site = False, site
-        context.recorder.add_backward(arguments, site, **options)
+        unscaled, step.unscaled = step.unscaled, None
+        scaled, judged = unscaled is None, outputs if unscaled is None else [unscaled]
+        context.recorder.add_backward(arguments, site, **options, scales_loss=not scaled)
         with aside():
             step.note_factors(outputs, gradients)
-            values = [part for part in map(floats, outputs) if part is not None and part.numel() == 1]
-            losses = [Loss(context.gauges.of(v.detach()), v.dtype, site, options["accumulates"]) for v in values]
+            values = [part for part in map(floats, judged) if part is not None and part.numel() == 1]
+            trains = options["accumulates"]
+            losses = [Loss(context.gauges.of(v.detach()), v.dtype, site, trains, scaled) for v in values]
         step.losses += losses
         if not context.optimizers and options["accumulates"]:
             self._state.leaves = [weakref.ref(leaf) for leaf in trained_leaves(outputs)]
@@ -161,7 +195,7 @@ class Passes:
         """Whether no optimizer is there to say where a step ends, so that each backward pass is one."""
         context = self._context
         if context.has_optimizer is None:
-            leaves = set(map(id, self._state.trained()))
+            leaves = {*map(id, self._state.trained()), *(id(p) for m in context.models() for p in m.parameters())}
             optimizers = (thing for thing in gc.get_objects() if issubclass(type(thing), torch.optim.Optimizer))
             groups = (group for optimizer in optimizers for group in vars(optimizer).get("param_groups", ()))
             context.has_optimizer = any(id(p) in leaves for group in groups for p in group["params"])

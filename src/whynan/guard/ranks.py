@@ -112,7 +112,7 @@ class Ranks:
 
     def _connected(self) -> Any:
         if self._group is None:
-            store = dist.PrefixStore(f"whynan/{next(_channels)}", internals.default_store())
+            store = internals.store_under(f"whynan/{next(_channels)}")
             self._group = dist.ProcessGroupGloo(store, dist.get_rank(), dist.get_world_size(), STEP_PATIENCE)
             internals.set_patience(self._group, DIAGNOSIS_PATIENCE)
         return self._group

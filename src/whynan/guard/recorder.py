@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from whynan import internals
 from whynan.guard import ambient
 from whynan.guard.recording import BackwardEntry, CallEntry, Entry, Held, Inner, OpEntry, Recording, Result, mapped
-from whynan.numerics import address, aside, tensors_in
+from whynan.numerics import HALF, address, aside, tensors_in
 from whynan.tracing.invocation import Invocation
 from whynan.tracing.ops import Op, Role, described
 from whynan.tracing.sites import Site
@@ -44,6 +44,8 @@ class Recorder(internals.Observer):
         self._copies_inputs = False
         self._everything = False
         self._applying: FrameType | None = None
+        # Python's and NumPy's generators are slow to save, so that is done only for a model that draws from them.
+        self._draws: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self.reset()
 
     def reset(self) -> None:
@@ -98,24 +100,26 @@ class Recorder(internals.Observer):
 
     def lone_call(self, module: nn.Module, device: torch.device, arguments: Any, frame: FrameType) -> CallEntry:
         """A call without gradients, which is no part of the step but may need a replay of its own."""
-        return self._call_entry(module, device, arguments, frame, hold)
+        return self._call_entry(module, device, arguments, frame, _hold_tensors)
 
-    @staticmethod
-    def _call_entry(callee: Any, device: torch.device, arguments: Any, frame: Any, refer: Any) -> CallEntry:
+    def _call_entry(self, callee: Any, device: torch.device, arguments: Any, frame: Any, refer: Any) -> CallEntry:
         first = internals.next_sequence_number()
         return CallEntry(
             mapped(refer, arguments),
             Site.of(frame),
             torch.is_grad_enabled(),
-            ambient.Randomness.now(device),
+            ambient.Randomness.now(device, only_torch=self._draws.get(callee) is False),
             callee=callee,
-            autocast=ambient.autocast_dtype(device),
+            autocast=ambient.autocast_dtype(device) or ambient.decorated_dtype(callee, device),
             training=getattr(callee, "training", True),
             nodes=range(first, first),
         )
 
     def end_call(self, entry: CallEntry, output: Any) -> None:
         entry.nodes = range(entry.nodes.start, internals.next_sequence_number())
+        entry.widened = bool(entry.autocast) and all(tensor.dtype not in HALF for tensor in tensors_in(output))
+        if entry.randomness and entry.callee not in self._draws:
+            self._draws[entry.callee] = entry.randomness.drew_outside_torch()
         self._note_results(output)
 
     def add_backward(self, arguments: Any, site: Site, **options: bool) -> None:
@@ -145,8 +149,11 @@ class Recorder(internals.Observer):
         except Exception as error:
             self._on_fault(error)
         result = func(*args, **kwargs)
-        if taped:
-            self._note_results(result)
+        try:
+            if taped:
+                self._note_results(result)
+        except Exception as error:
+            self._on_fault(error)
         return result
 
     def _tape(self, op: Op, args: Any, kwargs: Any, frame: FrameType) -> bool:
@@ -199,7 +206,7 @@ class Recorder(internals.Observer):
         given = applying.f_locals
         function, number = given["cls"], internals.next_sequence_number() - 1
         if function.__module__.startswith("torch._functorch"):
-            self._give_up("the loss is compiled")
+            self.give_up("the loss is compiled")
         elif any(tensor.requires_grad for tensor in tensors_in(given["args"])):
             if self.finished:
                 self.reset()
@@ -214,7 +221,7 @@ class Recorder(internals.Observer):
         if len(recording.entries) >= MOST_ENTRIES:
             reason = f"the step has more than {MOST_ENTRIES:,} ops outside its models"
             if any(isinstance(earlier, BackwardEntry) for earlier in recording.entries):
-                self._give_up(reason)
+                self.give_up(reason)
             else:
                 self.finish()  # evaluation with gradients on: no backward is coming
                 return False
@@ -224,7 +231,7 @@ class Recorder(internals.Observer):
             recording.entries.append(entry)
         return not recording.broken
 
-    def _give_up(self, reason: str) -> None:
+    def give_up(self, reason: str) -> None:
         self._gave_up = reason
         self._break(reason)
 
@@ -256,7 +263,7 @@ class Recorder(internals.Observer):
             if isinstance(entry, CallEntry) and number in entry.nodes:
                 return Inner(index, number - entry.nodes.start, tensor.output_nr, tuple(tensor.shape))
         if "Compiled" in type(tensor.grad_fn).__name__:
-            self._give_up("the step is compiled together with its loss")
+            self.give_up("the loss is compiled")
         self.recording.gaps.add("a part of the graph that was computed outside the step's model calls")
         self._needs_early = True
         return None
@@ -269,7 +276,7 @@ class Recorder(internals.Observer):
             held = Held(tensor, internals.version(tensor), True)
             self._held[id(tensor)] = None, held
             return held
-        held = hold(tensor)
+        held = _held(tensor)
         self._held[id(tensor)] = weakref.ref(tensor), held
         self._bytes += 0 if tensor.is_nested else tensor.numel() * tensor.element_size()
         if self._copies_inputs and not tensor.requires_grad:
@@ -284,10 +291,12 @@ class Recorder(internals.Observer):
             held.version = internals.version(held.tensor)
 
 
-def hold(value: Any) -> Any:
+def _hold_tensors(value: Any) -> Any:
     """A reference to a tensor's values that keeps no graph alive."""
-    if not isinstance(value, Tensor):
-        return value
+    return _held(value) if isinstance(value, Tensor) else value
+
+
+def _held(value: Tensor) -> Held:
     requires_grad = value.requires_grad
     if value.grad_fn is not None:
         with internals.modes_removed():

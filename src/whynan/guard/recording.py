@@ -64,6 +64,7 @@ class CallEntry(Entry):
     autocast: torch.dtype | None = None
     training: bool = True
     nodes: range = range(0)
+    widened: bool = False  # no output was in half precision, which may be a wrapper's doing
 
 
 @dataclass(slots=True, kw_only=True)
@@ -73,6 +74,7 @@ class BackwardEntry(Entry):
     retain_graph: bool = False
     create_graph: bool = False
     accumulates: bool = True
+    scales_loss: bool = False  # the output is the loss times a scale, and only the loss has to be finite
 
 
 @dataclass

@@ -36,13 +36,11 @@ def replay_incident(folder: Path, build: Callable[[Sequence[SavedModel]], Sequen
     replay = Replay(Recording(device, entries, set(manifest.gaps)))
     inquiry = Inquiry(replay, _setting(manifest), Names(models), Ranks(lambda _: None).alone())
     original = next(iter(saved.findings), None)
-    scale = inquiry.setting.loss_scale
-    routine_may_hide_it = inquiry.setting.dynamic_scale and scale > 1 and original and original.cause != "loss_scale"
-    diagnosis = inquiry.by_replay(1 / scale if routine_may_hide_it else 1.0)
+    diagnosis = inquiry.by_replay(1.0 if original and original.cause == "loss_scale" else inquiry.setting.unscaling)
     report = Report(history=saved.history, ranges=saved.ranges)
     if diagnosis is not None:
         inquiry.prove(diagnosis)
-        diagnosis.finding.rank = original and original.rank
+        diagnosis.finding.rank = original.rank if original else None
         report.findings.append(diagnosis.finding)
     elif inquiry.obstacle or manifest.incomplete or replay.gaps:
         reason = inquiry.obstacle or manifest.incomplete or f"it left out {'; '.join(sorted(replay.gaps))}"
@@ -56,7 +54,7 @@ def _passed(original: Finding | None, device: torch.device) -> Finding:
     if original is not None and original.phase in ("init", "optimizer"):
         return original  # a replay ends before the update
     summary = f"The saved step passes here, on {device.type}. Suspect a race, a kernel or the hardware where it failed."
-    return Finding("warning", "transient", summary, step=original and original.step)
+    return Finding("warning", "transient", summary, step=original.step if original else None)
 
 
 def _setting(manifest: Manifest) -> Setting:

@@ -120,6 +120,8 @@ class _Run:
         self.inner: dict[tuple[int, int], list[Tensor]] = {}
         self.held: dict[Held, Tensor] = {}
         uses = [(n, leaf) for n, entry in enumerate(self.entries) for leaf in leaves(entry.arguments)]
+        self.unscaled = {n: loss for n in range(len(self.entries)) if (loss := _before_scale(self.entries, n))}
+        uses = sorted([*uses, *self.unscaled.items()], key=lambda use: use[0])
         self.last_use = {leaf.entry: n for n, leaf in uses if isinstance(leaf, (Result, Inner))}
         self.wanted = {(leaf.entry, leaf.node) for _, leaf in uses if isinstance(leaf, Inner)}
         self.substitute = variation.without_samples(self.entries, change.without_samples)
@@ -145,7 +147,9 @@ class _Run:
                 if not isinstance(entry, BackwardEntry):
                     self._forward(number)
                 elif number >= last or all(not isinstance(e, BackwardEntry) for e in self.entries[number + 1 :]):
-                    return torch.stack([loss.float().sum() for loss in self._resolve(entry)[0]]).sum()
+                    return torch.stack(
+                        [loss.float().sum() for loss in self._losses(number, self._resolve(entry)[0])]
+                    ).sum()
                 elif not entry.accumulates:
                     self._backward(number, entry)
                 self._release(number)
@@ -173,6 +177,8 @@ class _Run:
             else:
                 assert isinstance(entry, CallEntry)
                 output = self._call(number, entry, args, kwargs)
+                if entry.widened and any(tensor.dtype in HALF for tensor in tensors_in(output)):
+                    output = [tensor.float() if tensor.dtype in HALF else tensor for tensor in tensors_in(output)]
         self.results[number] = list(tensors_in(output))
         if isinstance(entry, CallEntry) and not entry.grad_enabled:
             return self._first_bad("output", [t for t in self.results[number] if _has_nan(t)], number)
@@ -190,15 +196,18 @@ class _Run:
                 self.inner[key] = list(tensors_in(result))
 
         self.sandbox.on_result = keep_inner if self.wanted else None
+        unsaved = None if entry.randomness and entry.randomness.python else ambient.Randomness.now(self.device)
         try:
             with ambient.autocast(self.device, entry.autocast):
                 return (callee if isinstance(callee, nn.Module) else callee.apply)(*args, **kwargs)
         finally:
             self.sandbox.on_result = None
+            if unsaved is not None and unsaved.drew_outside_torch():
+                self.replay.gaps.add("random numbers that the model draws from Python or NumPy")
 
     def _backward(self, number: int, entry: BackwardEntry) -> Failure | None:
         outputs, gradients, inputs = self._resolve(entry)
-        losses = [output for output in outputs if output.numel() == 1]
+        losses = [output for output in self._losses(number, outputs) if output.numel() == 1]
         passed_on = [output for output in outputs if output.numel() > 1 and _has_nan(output)]
         failure = self._first_bad("loss", losses, number) or self._first_bad("output", passed_on, number)
         if failure is not None:
@@ -225,6 +234,9 @@ class _Run:
                 if self.tracer is None:
                     break
         return min(failures, key=lambda failure: blame_order(failure.trail), default=None)
+
+    def _losses(self, number: int, outputs: list[Tensor]) -> list[Tensor]:
+        return [self._value(self.unscaled[number])] if number in self.unscaled else outputs
 
     def _bad_buffer(self) -> Failure | None:
         for model in self.replay.recording.models:
@@ -284,6 +296,15 @@ class _Run:
                 stack.callback(self.tracer.resume)
             fresh = self.substitute(tensor.detach().to(dtype, copy=True))
         return fresh.requires_grad_(held.requires_grad)
+
+
+def _before_scale(entries: list[Entry], number: int) -> Result | None:
+    """The loss of a backward pass that starts from that loss times a scale."""
+    entry = entries[number]
+    product = entry.arguments[0][0] if isinstance(entry, BackwardEntry) and entry.scales_loss else None
+    if not isinstance(product, Result) or not isinstance(entries[product.entry], OpEntry):
+        return None
+    return next((leaf for leaf in leaves(entries[product.entry].arguments) if isinstance(leaf, Result)), None)
 
 
 def _has_nan(tensor: Tensor) -> bool:

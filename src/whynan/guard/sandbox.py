@@ -34,6 +34,12 @@ def is_sharded(models: Sequence[nn.Module]) -> bool:
     )
 
 
+def own_part(parameter: Tensor) -> Tensor:
+    """A parameter or, where a framework has emptied it, this rank's part of it."""
+    part = getattr(parameter, "ds_tensor", None)
+    return part if isinstance(part, Tensor) else parameter
+
+
 class Sandbox(internals.Observer):
     """Inside, modules hold stand-in parameters and buffers, so no gradient or hook of the training is touched.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from whynan.diagnosis.case import Harm, is_routine
+from whynan.diagnosis.explain import Diagnosis
 from whynan.guard.context import Context
 from whynan.guard.outputs import Outputs
 from whynan.guard.state import StateChecks
@@ -14,6 +15,7 @@ class Settling:
         self.outputs = Outputs(context)
         self._context, self._state = context, state
         self._clean_at = 0
+        self._refused = False
 
     def read_outputs(self) -> None:
         with aside():
@@ -26,11 +28,7 @@ class Settling:
         self.read_outputs()
         if context.ruined:
             return False
-        found = self._state.spoiled(look_closely=look_closely)
-        if found is None and look_closely:
-            buffer = self._state.bad_buffer()
-            inquiry = buffer and context.inquiry(buffer.harm, alone=True)
-            found = buffer and inquiry and (buffer.found or inquiry.by_replay())
+        found = self._state.spoiled(look_closely=look_closely) or (self._bad_buffer() if look_closely else None)
         if found is not None:
             finding = context.respond(context.inquiry(None, alone=True), found, spoiled=True)
             if may_raise and context.must_stop(finding):
@@ -43,6 +41,28 @@ class Settling:
             self._clean_at = attempted
         return attempted == self._clean_at
 
+    def together(self, how: str | None, checkpoint: str | None = None) -> bool:
+        """Whether the state is clean on every rank. This alone is a collective. `how` says how it was last changed."""
+        context = self._context
+        self.read_outputs()
+        unchecked = how is not None or context.journal.ledger.attempted != self._clean_at
+        found = None if context.ruined else self._state.spoiled(look_closely=unchecked, how=how)
+        if found is None and not context.ruined:
+            found = self._bad_buffer()
+        spoiled, ruined = context.ranks.highest(found is not None, context.ruined or self._refused)
+        if context.stopped is not None:  # a framework is saving on its way out
+            self._refused = bool(spoiled or ruined)
+            return not self._refused
+        if found is not None and checkpoint is not None:
+            found.finding.summary += f" The run resumed from {checkpoint}."
+            found.finding.evidence["checkpoint"] = checkpoint
+            found.finding.step = context.journal.ledger.attempted
+        if spoiled and context.must_stop(context.respond(context.inquiry(None, alone=False), found, spoiled=True)):
+            context.halt()
+        if not (spoiled or ruined):
+            self._clean_at = context.journal.ledger.attempted
+        return not (spoiled or ruined)
+
     def at_the_end(self) -> None:
         context = self._context
         self.read_outputs()
@@ -54,6 +74,12 @@ class Settling:
             context.respond(inquiry, context.step.found or inquiry.by_replay(), spoiled=True)
         elif self.state_now(look_closely=True, may_raise=False) and not context.optimizers:
             self._unapplied_gradient()
+
+    def _bad_buffer(self) -> Diagnosis | None:
+        buffer = self._state.bad_buffer()
+        if buffer is None:
+            return None
+        return buffer.found or self._context.inquiry(buffer.harm, alone=True).by_replay()
 
     def _unapplied_gradient(self) -> None:
         """A backward pass with no update after it, as when one step is being debugged under the tracer."""

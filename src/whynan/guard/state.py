@@ -15,6 +15,7 @@ from whynan.diagnosis.explain import Diagnosis
 from whynan.guard import symptoms
 from whynan.guard.context import Context
 from whynan.guard.gauges import Gauge
+from whynan.guard.sandbox import own_part
 from whynan.guard.update import optimizer_state
 from whynan.numerics import Census, aside, census, is_finite
 from whynan.tracing.sites import Site
@@ -27,9 +28,8 @@ STATE_EVERY = 100
 def state_of(owner: Any) -> Iterator[Piece]:
     """The tensors of a model, or the state of an optimizer."""
     if isinstance(owner, nn.Module):
-        lazy = nn.parameter.UninitializedTensorMixin
-        yield from (("parameter", p, p) for p in owner.parameters() if not isinstance(p, lazy))
-        yield from (("buffer", b, b) for b in owner.buffers() if not isinstance(b, lazy))
+        yield from (("parameter", p, own_part(p)) for p in owner.parameters() if not nn.parameter.is_lazy(p))
+        yield from (("buffer", b, b) for b in owner.buffers() if not nn.parameter.is_lazy(b))
     else:
         yield from (("optimizer state", parameter, values) for parameter, values in optimizer_state(owner))
 
@@ -55,6 +55,7 @@ class StateChecks:
     def __init__(self, context: Context) -> None:
         self.found: Diagnosis | None = None
         self.likely_cause: Diagnosis | None = None
+        self.with_bad_gradient: torch.Tensor | None = None  # kept alive, in case no update ever comes
         self.leaves: list[weakref.ref[torch.Tensor]] = []  # what is trained, where no optimizer says so
         self._context = context
         self._loaded: list[_Loaded] = []
@@ -139,7 +140,7 @@ class StateChecks:
         with aside():
             self._written = context.gauges.norm(context.inventory.to_check([*weights, *state])), Site.here()
 
-    def spoiled(self, *, look_closely: bool) -> Diagnosis | None:
+    def spoiled(self, *, look_closely: bool, how: str | None = None) -> Diagnosis | None:
         """Take any finding about the state. The gauges must have been read."""
         written, self._written = self._written, None
         self.check_loaded()
@@ -148,10 +149,16 @@ class StateChecks:
                 self._note(harm, values, None, steps_ago=1)
         if self.found is None and look_closely:
             for harm, values in self._offenders(self._trained_state(), None):
-                if not self._is_deliberate(harm, values):
-                    self._note(harm, values, "was changed between steps", steps_ago=not self._context.has_optimizer)
+                if harm.kind == "optimizer state" and how is None:
+                    self._note(harm, values, None, steps_ago=1)
+                elif not self._is_deliberate(harm, values):
+                    by_hand = not (how or self._context.has_optimizer)
+                    self._note(harm, values, how or "was changed between steps", steps_ago=by_hand)
         found, self.found = self.found, None
         return found
+
+    def is_spoiled(self) -> bool:
+        return any(True for _ in self._offenders(self._trained_state(), None))
 
     def bad_buffer(self) -> BadBuffer | None:
         """A buffer that has turned non-finite, unless the tracer knows that it was meant to."""
@@ -192,7 +199,8 @@ class StateChecks:
         for model in self._context.models():
             yield from (piece for piece in state_of(model) if piece[0] == "parameter")
         yield from (("parameter", p, p) for p in self.trained())
-        yield from state_of(self._context.optimizer())
+        for optimizer in list(self._context.optimizers):
+            yield from state_of(optimizer)
 
     def _offenders(self, state: Iterable[Piece], site: Site | None) -> Iterator[tuple[Harm, torch.Tensor]]:
         for kind, name, values in state:

@@ -15,6 +15,7 @@ from whynan.diagnosis.case import Harm
 from whynan.diagnosis.explain import Diagnosis
 from whynan.guard.gauges import Gauge
 from whynan.guard.ledger import Point
+from whynan.guard.pipeline import Handover
 from whynan.guard.update import UNSCALED, Scaling
 from whynan.numerics import Census, aside
 from whynan.tracing.sites import Site
@@ -28,6 +29,7 @@ class Loss:
     dtype: torch.dtype
     site: Site
     trains: bool  # False for the output of `autograd.grad`
+    scaled: bool = True  # False if it was read before the loss scale was applied
     routine: bool = False  # non-finite only because a dynamic scale is too high
 
     @property
@@ -64,6 +66,8 @@ class Step:
     gradients: GradientStamp | None = None
     found: Diagnosis | None = None
     begun: bool = False
+    unscaled: torch.Tensor | None = None
+    handovers: list[Handover] = field(default_factory=list)
 
     @property
     def bad_loss(self) -> Loss | None:

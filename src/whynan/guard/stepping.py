@@ -14,7 +14,7 @@ from whynan.guard.context import Context
 from whynan.guard.settling import Settling
 from whynan.guard.state import STATE_EVERY, StateChecks
 from whynan.guard.step import Outcome, Step
-from whynan.guard.update import Update
+from whynan.guard.update import UNSCALED, Update
 from whynan.numerics import address, aside, census
 from whynan.tracing.sites import Site
 
@@ -36,12 +36,19 @@ class Stepping:
     def in_update(self) -> bool:
         return self._decision is not None
 
+    @property
+    def update_is_safe(self) -> bool:
+        """Whether the coming update cannot make a non-finite value, so that tracing it would only cost time."""
+        return self._decision is not None and self._decision.safe
+
     def before(self, update: Update) -> None:
         context = self._context
         if self.dropping:
             self._decision = self._not_applied()
             update.drop()
             return
+        if update.scaling is not UNSCALED:
+            context.step.scaling = update.scaling
         self._decision = decision = self._checkup.before(update)
         self._settling.outputs.review()
         if decision.finding is not None and context.options.on_failure != "continue":
@@ -70,6 +77,8 @@ class Stepping:
         if applied is not None:
             decision.outcome.applied = applied and not self.dropping
         manual, tracer = update.optimizer is None, context.tracer
+        if decision.outcome.applied and decision.finding is not None and not (context.ruined or manual):
+            context.ruined = context.ranks.any(self._state.is_spoiled())  # by the harm that was just reported
         if decision.outcome.applied and not context.ruined and not manual:
             due = context.journal.ledger.applied % STATE_EVERY == 0
             self._state.after_update(update.weights, due or (tracer is not None and tracer.optimizer_met_bad_values()))

@@ -7,19 +7,20 @@ import logging
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, ParamSpec, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
-from whynan.errors import NumericalError
+from whynan.errors import InputError, NumericalError
 from whynan.findings import Finding, Report, serial
 from whynan.guard import forecast
 from whynan.guard.context import Context
 from whynan.guard.hooks import Hooks
 from whynan.guard.options import Options
 from whynan.guard.passes import Passes
+from whynan.guard.pipeline import Stage
 from whynan.guard.settling import Settling
 from whynan.guard.state import StateChecks, state_of
 from whynan.guard.stepping import Stepping
@@ -127,6 +128,8 @@ class Supervisor:
     def meet_optimizer(self, optimizer: Any) -> None:
         """Look over an optimizer's weights and state, and warn of half precision in it. Repeats cost nothing."""
         context = self.context
+        if context.optimizer() is optimizer:
+            return
         context.has_optimizer, context.optimizer = True, weakref.ref(optimizer)
         if optimizer not in context.optimizers:
             context.optimizers.add(optimizer)
@@ -137,9 +140,20 @@ class Supervisor:
             if warning is not None:
                 self.journal.add(warning, tell=not context.ranks.rank)
 
-    def scaling(self, scaling: Scaling) -> None:
-        """Say that the loss of the coming backward pass is multiplied by a scale."""
-        self.context.step.scaling = scaling
+    def scaling(self, scaling: Scaling, loss: Tensor | None = None) -> None:
+        """Say that the loss of the coming backward pass is multiplied by a scale.
+
+        Give the `loss` itself where the product may overflow harmlessly. Backward must start from that product.
+        """
+        self.context.step.scaling, self.context.step.unscaled = scaling, loss
+
+    def in_pipeline(self, stage: Stage) -> None:
+        """Say that a microbatch is about to go through this rank's stage of a pipeline."""
+        self.passes.before_stage(stage)
+
+    def handed_on(self, received: Any, sent: Any) -> None:
+        """Say what the stage got from the one before, and what it sends to the next. It costs no synchronisation."""
+        self.passes.after_stage(received, sent)
 
     def before_update(self, update: Update) -> None:
         """Check the step, and drop it or raise as the policy says. Every rank must call it.
@@ -156,8 +170,13 @@ class Supervisor:
 
     def optimizing(self, now: bool) -> None:
         """Say whether the ops from here on are the optimizer's."""
-        if self.context.tracer is not None:
-            self.context.tracer.position.in_optimizer = now
+        tracer = self.context.tracer
+        if tracer is not None:
+            tracer.position.in_optimizer = now
+            if now and self._stepping.update_is_safe:
+                tracer.look_away()
+            else:
+                tracer.look_again()
 
     def after_update(self, update: Update, applied: bool | None = None) -> None:
         """Count the step. `applied` is for a framework that knows better than the check before the update did."""
@@ -166,6 +185,28 @@ class Supervisor:
     def before_save(self) -> bool:
         """Whether the state is clean. If not, it raises, unless the policy is `continue`. It needs no other rank."""
         return self._settling.before_save()
+
+    def check_together(self, model: nn.Module, *, loaded: bool = False) -> bool:
+        """`before_save` for a save, or a finished load, that every rank takes part in. All get the same answer."""
+        self.passes.meet(model)
+        return self._settling.together("was loaded non-finite" if loaded else None)
+
+    def after_resume(self, checkpoint: str, ledger: Mapping[str, Any] | None) -> None:
+        """Take up the counts saved with `checkpoint`, and check what was loaded from it. Every rank must call it."""
+        if ledger is not None:
+            try:
+                self.journal.ledger.load_state_dict(ledger)
+            except InputError as error:
+                self.journal.missed(f"the counts start from 0, as those in {checkpoint} cannot be read: {error}")
+        if self.context.tracer is not None:
+            self.context.tracer.position.step = self.journal.ledger.attempted
+        if self._settling.together("was loaded non-finite", checkpoint):
+            self.journal.last_clean_checkpoint = checkpoint
+
+    def begin_forward(self) -> None:
+        """Say that the step's own code starts here, so that its ops before the first model call are replayed too."""
+        if self.context.tracer is None:
+            self.context.recorder.resume(after_model=True)
 
     def _sum_up(self, crashed: bool) -> None:
         context, journal = self.context, self.journal
@@ -196,5 +237,11 @@ class Supervisor:
 
 _running: weakref.WeakSet[Supervisor] = weakref.WeakSet()
 
+
+def _after_fork() -> None:
+    for supervisor in _running:
+        supervisor._leave_child_alone()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: [supervisor._leave_child_alone() for supervisor in _running])
+    os.register_at_fork(after_in_child=_after_fork)

@@ -44,6 +44,7 @@ class Update:
     skips_overflow: bool = False
     overflow_flags: Sequence[torch.Tensor] = ()
     sharded: bool = False
+    unreplayed: Sequence[str] = ()  # what the framework does that a replay would not repeat
 
 
 def setting_of(optimizer: Any, name: str) -> float | None:

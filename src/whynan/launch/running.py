@@ -20,6 +20,7 @@ class Ending:
     error: BaseException | None = None
     told: list[Finding] = field(default_factory=list)
     speaks: bool = True
+    handed_over: bool = False  # to the parent process, which is a rank too and knows all of it
 
 
 def run_script(script: Script, orders: Orders) -> Ending:
@@ -56,7 +57,8 @@ def run_script(script: Script, orders: Orders) -> Ending:
         error = None  # it only says that whynan stopped a rank
     first = not attendance.rank and not int(os.environ.get("RANK") or 0)
     speaks = orders.mailbox is None and (first or (attendance.lost_touch and bool(report.errors)))
-    return Ending(_merged(report, letters), error, attendance.told, speaks)
+    handed_over = orders.mailbox is not None and bool(attendance.rank) and not attendance.lost_touch
+    return Ending(_merged(report, letters), error, attendance.told, speaks, handed_over)
 
 
 def _merged(report: Report, letters: list[Letter]) -> Report:

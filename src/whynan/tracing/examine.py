@@ -28,7 +28,8 @@ def examine(call: Invocation, index: int, where: torch.Tensor, history: History,
     facts = Facts(elements=_too_few(call, index))
     output = floats(call.outputs()[index])
     assert output is not None
-    if call.op.pointwise and not call.outputs()[index].is_complex():
+    dense = all(t.layout == torch.strided and not (t.is_nested or t.is_complex()) for t in tensors_in(call.arguments))
+    if call.op.pointwise and dense:
         _examine_pointwise(facts, call, index, where, output.dtype)
     else:
         _examine_whole(facts, call, index, where, output.dtype)
@@ -47,8 +48,9 @@ def examine(call: Invocation, index: int, where: torch.Tensor, history: History,
 def masked_rows(call: Invocation) -> tuple[int, int]:
     """For a softmax, a maximum or an attention kernel: how many rows are masked throughout, and how many there are."""
     given, name = call.arguments, call.op.name
-    if name in SOFTMAXES or name in MAXIMA:
-        masked = readable(given["self"]).isinf() if name.endswith("min") else readable(given["self"]).isneginf()
+    scores = floats(given.get("self"))
+    if (name in SOFTMAXES or name in MAXIMA) and scores is not None and scores is given["self"]:
+        masked = scores.isinf() if name.endswith("min") else scores.isneginf()
         if name == "_masked_softmax":
             rows = given["mask"].all(-1)
         else:
@@ -102,7 +104,7 @@ def _examine_whole(facts: Facts, call: Invocation, index: int, where: torch.Tens
 
 def _largest(values: torch.Tensor) -> float:
     """The value of largest magnitude, with its sign; NaN if there is one."""
-    flat = values.reshape(-1)
+    flat = readable(values).reshape(-1)
     return float(flat[flat.abs().argmax()])
 
 

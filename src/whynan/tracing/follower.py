@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 
 from whynan.numerics import Census, address, bad_mask, census, floats, is_finite, readable
+from whynan.tracing.collectives import Collectives
 from whynan.tracing.examine import examine, masked_rows
 from whynan.tracing.history import Record
 from whynan.tracing.invocation import Before, Invocation
@@ -28,6 +29,7 @@ class Follower:
         self.position = position
         self.marks = Marks()
         self.unwritten = Unwritten()
+        self.collectives = Collectives(position, self.marks, self.unwritten)
         self.scaled: set[int] | None = None  # in a scaled backward, the memory that is proportional to the scale
         self.exported: Trail | None = None  # the last accident that `item` handed to Python
         self.latest_nan_in_backward: Trail | None = None
@@ -48,19 +50,6 @@ class Follower:
         self.marks.write(values, [(trail, bad_mask(values))])
         return trail
 
-    def expect(self, tensor: torch.Tensor, birth: Birth, call: Invocation) -> None:
-        """Note where the tensor's values come from without reading them: they may not have arrived."""
-        values = floats(tensor)
-        if values is None:
-            return
-        origin = self.position.origin(birth, call.op.name, call.op.label, values.dtype, Census(values.numel()))
-        if birth == "unwritten":
-            self.unwritten.allocate(values, origin)
-            self.marks.set(values, Trail.start(origin))
-        elif (known := self.trail_of(values)) is None or known.origin.birth == "unwritten":
-            self.unwritten.pop(address(values), None)
-            self.marks.set(values, Trail.start(origin))
-
     def copy_before(self, call: Invocation, tensor: torch.Tensor) -> None:
         """Keep what an in-place op is about to overwrite."""
         values = floats(tensor)
@@ -79,7 +68,31 @@ class Follower:
         for trail, _ in shares:
             trail.origin.in_batch |= trail.origin.phase in (None, "data") and not tensor.requires_grad
 
-    def follow(self, whole: Invocation, record: Record | None) -> None:
+    def follow(self, call: Invocation, record: Record | None) -> None:
+        role = call.op.role
+        if role is Role.ALLOCATE:
+            self._allocated(call)
+        elif role is Role.COLLECTIVE:
+            self.collectives.exchange(call, [self.trail_of(tensor) for _, tensor in call.operands()])
+        elif role is Role.EXPORT:
+            trail = self.trail_of(call.arguments["self"])
+            self.exported = trail if trail and not trail.origin.deliberate else self.exported
+        elif not self.collectives.is_delivery(call) and (role is not Role.IMPORT or self.trail_of(call.result) is None):
+            self._through(call, record)
+            for values in map(floats, call.written()):
+                if values is not None:
+                    self.unwritten.wrote(values)
+
+    def _allocated(self, call: Invocation) -> None:
+        """Mark the memory without reading it. Whatever is found in it later is looked at then."""
+        values = floats(call.result)
+        if values is not None:
+            op = call.op
+            origin = self.position.origin("unwritten", op.name, op.label, values.dtype, Census(values.numel()))
+            self.unwritten.allocate(values, origin)
+            self.marks.set(values, Trail.start(origin))
+
+    def _through(self, whole: Invocation, record: Record | None) -> None:
         for call in whole.parts():
             outputs = [floats(output) for output in call.outputs()]
             failed = [index for index, values in enumerate(outputs) if not is_finite(values)]
@@ -103,7 +116,7 @@ class Follower:
             origin = trail.origin
             if origin.census.bad:
                 continue
-            # The first look at memory that `expect` marked.
+            # The first look at memory that was marked unread.
             origin.census = census(values, where)
             if origin.birth == "unwritten" and self.unwritten.origin(values, wholly=False) is None:
                 origin.birth = "unseen"

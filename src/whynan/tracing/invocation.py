@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from whynan import internals
-from whynan.numerics import HALF, floats, tensors_in
+from whynan.numerics import floats, tensors_in
 from whynan.tracing.marks import Share
 from whynan.tracing.ops import BATCH_NORMS, Op
 
@@ -84,7 +84,7 @@ class Invocation:
         written = self.written()
 
         def substitute(name: str, value: Any) -> Any:
-            if isinstance(value, torch.dtype) and dtype and (value in HALF or value == torch.float32):
+            if isinstance(value, torch.dtype) and dtype and value.is_floating_point:
                 return dtype
             if not isinstance(value, torch.Tensor):
                 return value

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,6 +81,7 @@ class Op:
     overload: Any
     name: str
     role: Role
+    run: Callable[..., Any]
     pointwise: bool = False
     listwise: bool = False
     random: bool = False
@@ -100,7 +102,7 @@ class Op:
 def described(overload: Any) -> Op:
     schema = internals.schema(overload)
     if schema is None:
-        return Op(overload, overload.name(), Role.COMPUTE, random=True)
+        return Op(overload, overload.name(), Role.COMPUTE, overload, random=True)
     namespace, _, full_name = schema.name.partition("::")
     name = full_name.removeprefix("_foreach_").removesuffix("_")
     listwise = full_name.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach"))
@@ -116,6 +118,7 @@ def described(overload: Any) -> Op:
         overload,
         name,
         _role(overload, namespace, name, listwise),
+        internals.entry_point(overload),
         pointwise=name not in _LIST_REDUCTIONS if listwise else pointwise,
         listwise=listwise,
         random=torch.Tag.nondeterministic_seeded in overload.tags,

@@ -29,7 +29,8 @@ def reach(call: Invocation, index: int, bad: torch.Tensor, carried: list[Carried
     """For each trail, the part of `bad`, in output number `index`, that it explains. What is left is new."""
     groups = _by_origin(carried)
     output = call.outputs()[index]
-    if call.op.name in SOFTMAXES or (len(groups) == 1 and _is_aligned(call, output, bad, carried)):
+    by_rows = call.op.name in SOFTMAXES and floats(output) is output
+    if by_rows or (len(groups) == 1 and _is_aligned(call, output, carried)):
         shares = [(group[0].trail, _aligned(call, output, bad, group)) for group in groups]
     elif len(groups) == 1 and not _could_hide_an_accident(call, carried[0].trail.origin):
         shares = [(carried[0].trail, bad)]
@@ -51,10 +52,10 @@ def _could_hide_an_accident(call: Invocation, origin: Origin) -> bool:
     return call.op.name not in MOVES and (origin.deliberate or origin.birth == "saved") and not origin.census.nan
 
 
-def _is_aligned(call: Invocation, output: torch.Tensor, bad: torch.Tensor, carried: list[Carried]) -> bool:
+def _is_aligned(call: Invocation, output: torch.Tensor, carried: list[Carried]) -> bool:
     """Whether each result depends only on the carried value at its own position."""
     added = call.op.name in ("addmm", "baddbmm") and all(part.argument == "self" for part in carried)
-    dense = output.shape == bad.shape and all(part.tensor.shape == part.where.shape for part in carried)
+    dense = all(floats(tensor) is tensor for tensor in (output, *(part.tensor for part in carried)))
     return (call.op.pointwise or added) and dense and not call.op.name.startswith("_fused")
 
 
@@ -89,7 +90,7 @@ def _by_rerunning(call: Invocation, index: int, bad: torch.Tensor, groups: list[
     if own is None:
         everything = [part for group in groups for part in group]
         output = call.outputs()[index]
-        aligned = _is_aligned(call, output, bad, everything)
+        aligned = _is_aligned(call, output, everything)
         return [(group[0].trail, _aligned(call, output, bad, group) if aligned else bad) for group in groups]
     unexplained = bad & ~own
     shares: list[Share] = []

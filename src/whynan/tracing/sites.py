@@ -21,6 +21,7 @@ _DATA_LOADING = os.path.join(_TORCH, "utils", "data") + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _LAUNCHER = os.path.join(_WHYNAN, "launch") + os.sep
 _LONGEST_STACK = 40
+_plumbing: set[str] = set()
 
 Frames = list[tuple[CodeType, int]]
 
@@ -97,10 +98,15 @@ class Call:
         self.site = site
 
 
+def pass_over(*paths: str) -> None:
+    """Leave these files and folders out of every stack: a framework's plumbing is no place to send the user."""
+    _plumbing.update(path + os.sep * os.path.isdir(path) for path in paths)
+
+
 def is_users(file: str) -> bool:
     if file.startswith(_STANDARD_LIBRARY) and "-packages" not in file:
         return False
-    return file.startswith(_DEMO) or not file.startswith((_TORCH, _WHYNAN, "<frozen"))
+    return file.startswith(_DEMO) or not file.startswith((_TORCH, _WHYNAN, "<frozen", *_plumbing))
 
 
 def _line(code: CodeType, instruction: int) -> int | None:

@@ -9,14 +9,15 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from whynan import internals
 from whynan.internals import frame_above, graph_task, next_sequence_number, raw_storage_address
-from whynan.numerics import address, aside, floats, is_finite, tensors_in
+from whynan.numerics import address, aside, is_finite, tensors_in
 from whynan.tracing.follower import Follower
 from whynan.tracing.history import Record
 from whynan.tracing.invocation import Invocation
+from whynan.tracing.masks import pass_mask
 from whynan.tracing.ops import Op, Role, described
 from whynan.tracing.position import Position
 from whynan.tracing.rows import Batch
@@ -24,12 +25,12 @@ from whynan.tracing.sites import Call, Site
 from whynan.tracing.trail import Birth, Trail
 
 _INERT, _CARRIER, _CAST, _COMPUTE = Role.INERT, Role.CARRIER, Role.CAST, Role.COMPUTE
-_CHECKED = (Role.COMPUTE, Role.IMPORT)
-_ALWAYS_FOLLOWED = (Role.ALLOCATE, Role.COLLECTIVE)
+_COMPOSITE, _ALLOCATE, _IMPORT, _EXPORT = Role.COMPOSITE, Role.ALLOCATE, Role.IMPORT, Role.EXPORT
 _FUNCTIONAL = torch.nn.functional.__file__
 _SUMMABLE = (torch.float32, torch.float64)
 _PLAIN = (Tensor, torch.nn.Parameter)
 _MOST_CLAMPED = 16
+_ops: dict[int, Op] = {}  # by `id`, as hashing an op is a Python call
 
 
 class Tracer(internals.Observer):
@@ -51,7 +52,7 @@ class Tracer(internals.Observer):
         self._follower = Follower(self.position, self._note_clamped)
         self._marks = self._follower.marks
         self._last_number = -1
-        self._active = self._met_in_optimizer = False
+        self._active = self._away = self._plain_backward = self._met_in_optimizer = False
         self._thread = threading.get_ident()
         self._installed = ExitStack()
 
@@ -63,7 +64,7 @@ class Tracer(internals.Observer):
         self._active = True
 
     def stop(self) -> None:
-        self._active = False
+        self._active = self._away = False
         self._installed.close()
 
     def pause(self) -> bool:
@@ -74,10 +75,21 @@ class Tracer(internals.Observer):
     def resume(self) -> None:
         self._active = True
 
+    def look_away(self) -> None:
+        """Leave the dispatch stack, for work that is known to be safe, until `look_again`."""
+        self._away = True
+        self.withdraw()
+
+    def look_again(self) -> None:
+        if self._away:
+            self._away = False
+            self.insert()
+
     def next_step(self, step: int, *, update_follows: bool) -> None:
         self.position.step, self.position.in_optimizer = step, False
         self.position.history.age()
         self._met_in_optimizer = False
+        self._follower.collectives.next_step()
         if not update_follows:
             self.position.moment = "before_forward"
             self.protected = set()
@@ -93,17 +105,21 @@ class Tracer(internals.Observer):
         with aside():
             self._follower.adopt(tensor, birth, label)
 
+    def sent(self) -> list[Trail]:
+        """The accidents of this step's backward pass that went to other ranks."""
+        return list(self._follower.collectives.sent.values())
+
     def latest_nan_in_backward(self) -> Trail | None:
         return self._follower.latest_nan_in_backward
 
     @internals.never_compiled(nor_callees=True)
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op = described(func)
+        op = _ops.get(id(func)) or _ops.setdefault(id(func), described(func))
         role = op.role
         if role is _INERT:
-            return func(*args, **kwargs) if kwargs else func(*args)
+            return op.run(*args, **kwargs) if kwargs else op.run(*args)
         kwargs = kwargs or {}
-        if role is Role.COMPOSITE:
+        if role is _COMPOSITE:
             with self.inserted():
                 return internals.run_composite(func, args, kwargs)
         if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types) and op.arguments:
@@ -112,19 +128,32 @@ class Tracer(internals.Observer):
         if not self._active:
             return func(*args, **kwargs)
 
-        inputs = _addresses(args, kwargs)
-        marks = self._marks
-        marked = bool(marks) and not marks.keys().isdisjoint(inputs)
-        if op.writes and (marked or self._is_fragile(args, inputs)):
-            return self._write_carefully(op, args, kwargs, inputs)
-        result = func(*args, **kwargs)
+        position, marks = self.position, self._marks
+        # An ordinary backward pass is not remembered, so while nothing is marked its operands do not matter.
+        forgettable = position.in_optimizer or (self._plain_backward and not is_grad_enabled())
         try:
-            record = None if self.position.in_optimizer else self._remember(op, args, inputs, result)
+            inputs = _addresses(args, kwargs) if marks or self.protected or not forgettable else []
+            marked = bool(marks) and not marks.keys().isdisjoint(inputs)
+            careful = op.writes and (marked or (self.protected and self._is_fragile(args, inputs)))
+        except Exception as error:
+            self._fail(error)
+            return func(*args, **kwargs)
+        if careful:
+            return self._write_carefully(op, args, kwargs, inputs)
+        result = op.run(*args, **kwargs)
+        try:
+            record = None if forgettable else self._remember(op, args, inputs, result)
             if role is _CAST:
                 role = _COMPUTE if _narrows(args, result) else _CARRIER
-            elif role is Role.ALLOCATE and frame_above(1).f_code.co_filename == _FUNCTIONAL:
-                return result  # scratch space that torch fills at once, as for every dropout mask
-            if marked or role in _ALWAYS_FOLLOWED or (role in _CHECKED and not _finite(op, args, result)):
+            if not marked:
+                if role is _CARRIER or role is _EXPORT:
+                    return result
+                if role is _COMPUTE or role is _IMPORT:
+                    if _finite(op, args, result):
+                        return result
+                elif role is _ALLOCATE and frame_above(1).f_code.co_filename == _FUNCTIONAL:
+                    return result  # scratch space that torch fills at once, as for every dropout mask
+            if record is None or "alpha" in kwargs or not pass_mask(op, args, inputs, result, record, marks, position):
                 call = Invocation.of(op, args, kwargs)
                 call.result = result
                 self._look_closer(call, record)
@@ -217,29 +246,10 @@ class Tracer(internals.Observer):
         return record
 
     def _look_closer(self, call: Invocation, record: Record | None) -> None:
-        follower, role = self._follower, call.op.role
-        if _is_capturing():
-            return
-        with internals.unobserved(), internals.without_torch_function():  # the gradient mode is evidence: keep it
-            if role is Role.ALLOCATE:
-                follower.expect(call.result, "unwritten", call)
-            elif role is Role.COLLECTIVE:
-                received = list(tensors_in(call.result)) or [tensor for _, tensor in call.operands()][:1]
-                sent = next(filter(None, (follower.trail_of(tensor) for _, tensor in call.operands())), None)
-                for tensor in received:
-                    if sent is None or sent.origin.birth == "unwritten":
-                        follower.expect(tensor, "received", call)
-                    elif (values := floats(tensor)) is not None:
-                        self._marks.set(values, sent)
-            elif role is Role.EXPORT:
-                trail = follower.trail_of(call.arguments["self"])
-                follower.exported = trail if trail and not trail.origin.deliberate else follower.exported
-            elif role is not Role.IMPORT or follower.trail_of(call.result) is None:
-                self._met_in_optimizer |= self.position.in_optimizer
-                follower.follow(call, record)
-                for values in map(floats, call.written()):
-                    if values is not None:
-                        follower.unwritten.wrote(values)
+        if not _is_capturing():
+            self._met_in_optimizer |= self.position.in_optimizer
+            with internals.unobserved(), internals.without_torch_function():  # the gradient mode is evidence: keep it
+                self._follower.follow(call, record)
 
     def _note_clamped(self, trail: Trail) -> None:
         if len(self.clamped) < _MOST_CLAMPED:
@@ -260,6 +270,8 @@ class Tracer(internals.Observer):
             if not self._sees_this_thread():
                 return call_module(module, *args, **kwargs)
             outer = position.call
+            if self._away:  # the update raised before it ended
+                self.look_again()
             frame = frame_above(0)
             site = position.site_override if outer is None else None
             call = position.call = Call(module, frame, site or Site.of(frame.f_back, outer))
@@ -302,11 +314,12 @@ class Tracer(internals.Observer):
                 self._follower.scaled = set(_addresses(gradients, {})) if self.scaled_backward else None
             position.backward_depth += 1
             position.creating_graph = create_graph
+            was_plain, self._plain_backward = self._plain_backward, not (create_graph or self.scaled_backward)
             try:
                 return run(outputs, gradients, retain_graph, create_graph, *args, **kw)
             finally:
                 position.backward_depth -= 1
-                position.creating_graph = was_creating
+                position.creating_graph, self._plain_backward = was_creating, was_plain
                 if outermost and position.call is None and not create_graph:
                     position.moment = "after_backward"
                     position.history.age(only_if_full=True)

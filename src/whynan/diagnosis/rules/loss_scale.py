@@ -12,6 +12,7 @@ from whynan.findings.phrases import figure
 def judge(case: Case) -> Verdict | None:
     origin, scale, exact = case.origin, case.setting.loss_scale, case.facts.exact
     scales_loss = origin.op == "mul" and origin.census.size == 1 and scale in case.facts.operands
+    scales_loss = scales_loss and origin.phase != "backward"
     if scale <= 1 or not (is_routine(origin) or (scales_loss and is_overflow(origin))):
         return None
     unscaled = abs(exact) / scale if exact is not None and math.isfinite(exact) else None

@@ -1,0 +1,1 @@
+"""`whynan demo`: a small transformer fails in float16, is diagnosed and repaired, and learns."""

@@ -1,0 +1,210 @@
+"""Two gloo ranks under DDP, FSDP2 and tensor parallelism. One pair of processes runs every scenario."""
+
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+from contextlib import nullcontext, suppress
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import whynan
+from tests.command import whynan as command
+from tests.training import Net, batch, train_step
+from whynan.guard.ranks import Ranks
+
+STACKS = ["ddp", "fsdp2", "tensor_parallel"]
+GUARDS = ["watch", "trace"]
+FAULTS = {"forward": lambda h: h.log(), "backward": lambda h: h + (h * 0).sqrt()}
+CAUSES = {"forward": "domain", "backward": "singular_gradient"}
+
+
+def parallel(stack, model):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    if stack == "ddp":
+        return nn.parallel.DistributedDataParallel(model)
+    mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
+    if stack == "tensor_parallel":
+        return parallelize_module(model, mesh, {"first": ColwiseParallel(), "last": RowwiseParallel()})
+    options = {"mesh": mesh, "mp_policy": MixedPrecisionPolicy(param_dtype=torch.half)}
+    fully_shard(model.first, **options)
+    return fully_shard(model, **options)
+
+
+def train(stack, guard, fault=None, on_failure="stop", faulty_steps=(2,)):
+    torch.manual_seed(0)
+    net = Net()
+    model = parallel(stack, net)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    torch.manual_seed(1 if stack == "tensor_parallel" else dist.get_rank())
+    guards = {
+        "watch": lambda: whynan.watch(model, optimizer, on_failure=on_failure, out=None),
+        "trace": whynan.trace,
+        "bare": nullcontext,
+    }
+    with suppress(whynan.NumericalError), guards[guard]() as guarded:
+        for step in range(5):
+            net.gate = FAULTS[fault] if fault and step in faulty_steps and dist.get_rank() == 1 else torch.tanh
+            train_step(model, optimizer, *batch())
+    weights = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
+    return {
+        "report": guarded and guarded.report.to_dict(),
+        "weights": torch.cat([w.flatten() for w in weights]).tolist(),
+    }
+
+
+def overflowing_on_one_rank():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 2))
+    net[2].weight.data *= 1000
+    model = nn.parallel.DistributedDataParallel(net)
+    optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler("cpu", init_scale=2)
+    with whynan.watch(model, optimizer, scaler, on_failure="repair", out=None) as guard:
+        for _ in range(4):
+            x, y = batch()
+            train_step(model, optimizer, x * (1000 if dist.get_rank() == 1 else 1), y, scaler, torch.float16)
+    return {"report": guard.report.to_dict(), "weights": net[0].weight.flatten().tolist()}
+
+
+def collectives_in_healthy_steps():
+    exchange, calls = Ranks._exchange, []
+    Ranks._exchange = lambda ranks, flags, patience: calls.append(len(flags)) or exchange(ranks, flags, patience)
+    train("ddp", "watch")
+    Ranks._exchange = exchange
+    return calls
+
+
+def death_of_rank_1():
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters())
+    with whynan.watch(model, optimizer, out=None) as guard:
+        for step in range(4):
+            if step == 2 and dist.get_rank() == 1:
+                os._exit(0)
+            train_step(model, optimizer, *batch())
+    return {"report": guard.report.to_dict()}
+
+
+def rank_main(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    results = {"repair": overflowing_on_one_rank(), "collectives": collectives_in_healthy_steps()}
+    for stack in STACKS:
+        results[f"{stack} bare"] = train(stack, "bare")
+        results[f"{stack} skip"] = train(stack, "watch", "forward", "skip")
+        results[f"{stack} skip backward"] = train(stack, "watch", "backward", "skip", (1, 2))
+        for guard in GUARDS:
+            results[f"{stack} {guard}"] = train(stack, guard)
+            for fault in FAULTS:
+                results[f"{stack} {guard} {fault}"] = train(stack, guard, fault)
+    Path(folder, f"{rank}.json").write_text(json.dumps(results))
+    results["death"] = death_of_rank_1()
+    Path(folder, f"{rank}.json").write_text(json.dumps(results))
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    processes = [multiprocessing.get_context("forkserver").Process(target=rank_main, args=(r, folder)) for r in (0, 1)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(150)
+        process.kill()
+    assert [process.exitcode for process in processes] == [0, 0]
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_healthy_run_is_bit_identical_and_quiet(ranks, stack, guard):
+    for results in ranks:
+        report = results[f"{stack} {guard}"]["report"]
+        assert results[f"{stack} {guard}"]["weights"] == results[f"{stack} bare"]["weights"]
+        assert (report["status"], report["findings"], report["ledger"]["applied"]) == ("healthy", [], 5)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("guard", GUARDS)
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_fault_on_rank_1_is_blamed_on_rank_1_by_every_rank(ranks, stack, guard, fault):
+    for results in ranks:
+        report = results[f"{stack} {guard} {fault}"]["report"]
+        (finding,) = report["findings"]
+        assert (finding["step"], report["unseen"]) == (2, [])
+        if (guard, fault) == ("watch", "backward") and stack != "ddp":
+            assert "backward pass cannot be run again" in finding["summary"]
+            assert finding["rank"] in (1, None)
+        else:
+            assert (finding["rank"], finding["cause"], finding["phase"]) == (1, CAUSES[fault], fault)
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_skip_leaves_equal_finite_weights(ranks, stack):
+    one, other = (results[f"{stack} skip"] for results in ranks)
+    assert one["weights"] == other["weights"]
+    assert torch.tensor(one["weights"]).isfinite().all()
+    assert (
+        one["report"]["ledger"]
+        == other["report"]["ledger"]
+        == {"attempted": 5, "applied": 4, "skipped": 1, "nonfinite_loss": 1}
+    )
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_backward_fault_is_located_by_the_next_step_at_the_latest(ranks, stack):
+    finding = ranks[0][f"{stack} skip backward"]["report"]["findings"][-1]
+    assert (finding["rank"], finding["cause"]) == (1, "singular_gradient")
+
+
+def test_all_ranks_repair_together(ranks):
+    one, other = (results["repair"] for results in ranks)
+    assert one["weights"] == other["weights"]
+    assert (one["report"]["status"], one["report"]["ledger"]["skipped"]) == ("healthy", 1)
+    assert one["report"]["findings"][0]["rank"] == 1
+
+
+def test_a_healthy_step_adds_one_small_collective(ranks):
+    closing = 2
+    assert ranks[0]["collectives"] == [7] * (5 + closing)
+
+
+def test_no_rank_hangs_when_another_dies(ranks):
+    report = ranks[0]["death"]["report"]
+    assert (report["status"], report["ledger"]["applied"]) == ("inconclusive", 4)
+    assert "lost touch" in report["unseen"][0]
+
+
+CASE = Path(__file__).parents[1] / "corpus" / "cases" / "one_rank_without_tokens.py"
+
+
+def test_a_script_that_spawns_its_ranks(tmp_path):
+    (tmp_path / "train.py").write_text(CASE.read_text().replace('"fork"', '"spawn"'))
+    done = command("run", "train.py", folder=tmp_path)
+    assert (done.status, done.errors[0]["rank"], done.errors[0]["cause"]) == (1, 1, "empty_reduction")
+    assert "Traceback" not in done.stderr
+
+
+def test_torchrun_gives_one_merged_report(tmp_path):
+    text = CASE.read_text().partition("if __name__")[0] + "worker(int(os.environ['RANK']), os.path.abspath('store'))"
+    (tmp_path / "train.py").write_text(text)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    done = subprocess.run(
+        [*launcher, "-m", "whynan", "run", "--light", "--json", "report.json", "train.py"],
+        cwd=tmp_path,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    (finding,) = json.loads((tmp_path / "report.json").read_text())["findings"]
+    assert (done.returncode, finding["rank"], finding["step"]) == (1, 1, 4)
+    assert done.stderr.count("error: empty_reduction") == 1

@@ -61,10 +61,10 @@ def run_fix(name, folder, export):
     """The wall time and peak memory of the whole command, in a process of its own."""
     command = [sys.executable, "-m", "whynan", "fix", name, "--save-plan", folder / "plan.json"]
     start = time.perf_counter()
-    process = subprocess.Popen(command + ["--export", folder / "export"] * export, stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(command + ["--export", folder / "export"] * export, stdout=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise SystemExit(f"whynan fix {name} failed")
+        raise SystemExit(f"whynan fix {name} failed: its report is above")
     return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
 
 

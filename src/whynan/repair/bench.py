@@ -25,6 +25,8 @@ Progress = Callable[[str], None]
 _CLOSE = Gap(output=4e-3, kl=1e-4, gradient=3e-2)
 _FURTHEST = Gap(output=0.25, kl=0.1, gradient=math.inf)
 _CLOSE_FOR_BFLOAT16 = Gap(output=0.1, kl=2e-2, gradient=0.5)
+# Where the typical row is far better than bfloat16's, a few unstable tokens may be this many times worse.
+_BAD_LUCK = Gap(output=3.0, kl=10.0, gradient=3.0)
 _LOST = 0.5  # A gradient that rounding alone moves this far cannot be verified, and the report says so.
 _LOWEST_SCALE = 2.0**-24
 
@@ -171,13 +173,13 @@ class Bench:
         verdict = Verdict(batch, mode, gap, scale=run.scale)
         if math.isinf(gap.output):
             return replace(verdict, problem="the output is not finite")
-        if self._exceeds(batch, "kl", gap.kl):
+        if self._exceeds(batch, "kl", gap):
             return replace(verdict, problem=f"the output is finite but wrong (KL {gap.kl:.2g} from float32)")
-        if self._exceeds(batch, "output", gap.output):
+        if self._exceeds(batch, "output", gap):
             return replace(verdict, problem=f"the output is finite but {gap.output:.1%} away from float32")
         if gap.gradient == math.inf:
             return replace(verdict, problem="the gradients are not finite at any loss scale", in_backward=True)
-        if self._exceeds(batch, "gradient", gap.gradient):
+        if self._exceeds(batch, "gradient", gap):
             return replace(verdict, problem=f"the gradients are {gap.gradient:.1%} away from float32", in_backward=True)
         return verdict
 
@@ -188,7 +190,8 @@ class Bench:
         with fused_attention(True), torch.no_grad():
             return any(output.isnan().any() for output in self.run(batch, mode, self.dtype).outputs.values())
 
-    def _exceeds(self, batch: int, measure: str, error: float | None) -> bool:
+    def _exceeds(self, batch: int, measure: str, found: Gap) -> bool:
+        error = getattr(found, measure)
         if error is None or error <= getattr(_CLOSE if self.dtype == torch.float16 else _CLOSE_FOR_BFLOAT16, measure):
             return False
         if self.dtype != torch.float16 or error > getattr(_FURTHEST, measure):
@@ -198,6 +201,8 @@ class Bench:
             gaps = [*self._yardsticks.values(), mode and self._yardstick(batch, mode)]
             errors = [getattr(gap, measure, None) or 0.0 for gap in gaps]
             allowed = max(filter(math.isfinite, errors), default=0.0)
+            if found.median_row * 4 < max((gap.median_row for gap in gaps if gap), default=0.0):
+                allowed *= getattr(_BAD_LUCK, measure)
             if error <= allowed or (measure == "gradient" and allowed > _LOST):
                 return False
         return any(self._yardsticks.values()) or error > 8 * getattr(_CLOSE, measure)

@@ -25,11 +25,15 @@ Tensors = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Gap:
-    """A run's distance from float32: relative errors, and the mean KL divergence per row of any logits."""
+    """A run's distance from float32: relative errors, and the mean KL divergence per row of any logits.
+
+    `median_row` is the relative error of a typical row, which a few unstable tokens do not move.
+    """
 
     output: float = 0.0
     kl: float | None = None
     gradient: float | None = None
+    median_row: float = 0.0
 
 
 def loss_of(result: Any) -> Tensor | None:
@@ -94,7 +98,8 @@ def output_gap(found: Tensors, expected: Tensors) -> Gap:
         return Gap(math.inf)
     divergences = [_divergence(found[name], expected[name]) for name in expected if name.endswith("logits")]
     error = max((relative_error(found[name], expected[name]) for name in expected), default=0.0)
-    return Gap(error, max(divergences, default=None))
+    rows = (_median_row(found[name], expected[name]) for name in expected if math.isfinite(error))
+    return Gap(error, max(divergences, default=None), median_row=max(rows, default=0.0))
 
 
 def gradient_error(found: Tensors, expected: Tensors) -> float:
@@ -104,6 +109,12 @@ def gradient_error(found: Tensors, expected: Tensors) -> float:
         return 0.0
     whole = relative_error(*(torch.cat(side) for side in zip(*pairs, strict=True)))
     return max(whole, statistics.median([relative_error(*pair) for pair in pairs if pair[1].any()] or [0.0]))
+
+
+def _median_row(found: Tensor, expected: Tensor) -> float:
+    counted = expected.abs() < SENTINEL
+    errors = (found - expected).where(counted, 0).norm(dim=-1) / expected.where(counted, 0).norm(dim=-1)
+    return float(errors.nanmedian().nan_to_num(0.0)) if expected.numel() > 1 else 0.0
 
 
 def _divergence(found: Tensor, expected: Tensor) -> float:

@@ -111,7 +111,9 @@ def _caveats(search: Search, attempt: Attempt) -> Iterator[Finding]:
     if not attempt.adjustments and (thin := thin_headroom(search.graph)):
         yield thin
     if (worst := max(verdict.gap.output for verdict in attempt.verdicts)) > _NOISY_OUTPUTS:
-        summary = f"The output is up to {worst:.0%} away from float32. Rounding alone moves it as far in bfloat16."
+        summary = (
+            f"The output is up to {worst:.0%} away from float32. Rounding alone moves it about as far in bfloat16."
+        )
         yield Finding("warning", "unknown", summary, phase="forward")
     if (worst := max(verdict.gap.gradient or 0.0 for verdict in attempt.verdicts)) > _NOISY_GRADIENTS:
         summary = (

@@ -52,7 +52,7 @@ def added_time(bench: Bench, mode: str, adjustments: list[Adjustment]) -> float 
     planned: dict[str, float] = {}
     deadline = time.perf_counter() + _SECONDS
     with bench.subject.running(0, mode, bench.dtype) as forward, torch.no_grad():
-        for pair in range(_MOST_PAIRS):
+        for _ in range(_MOST_PAIRS):
             for fastest, entries in ((bare, []), (planned, adjustments)):
                 watch = _Stopwatch(bench.model)
                 try:
@@ -61,7 +61,7 @@ def added_time(bench: Bench, mode: str, adjustments: list[Adjustment]) -> float 
                 except Exception:
                     return None
                 fastest |= {name: min(took, fastest.get(name, took)) for name, took in watch.seconds.items()}
-            if pair and time.perf_counter() > deadline:
+            if time.perf_counter() > deadline:
                 break
     extra = sum(planned.get(entry.module, 0.0) - bare.get(entry.module, 0.0) for entry in adjustments)
     return max(extra, 0.0) / sum(bare.values())

@@ -18,6 +18,7 @@ from whynan.guard.supervisor import Supervisor
 from whynan.guard.update import Update
 from whynan.importing import when_imported
 from whynan.patching import patched
+from whynan.tracing.sites import pass_over
 
 _ENGINE = "deepspeed.runtime.engine"
 
@@ -53,7 +54,8 @@ class _Adapter:
         self._thread = threading.get_ident()
 
     def install(self) -> None:
-        engine = sys.modules[_ENGINE].DeepSpeedEngine
+        engine, runtime = sys.modules[_ENGINE].DeepSpeedEngine, os.path.dirname(sys.modules[_ENGINE].__file__ or "")
+        pass_over(runtime, *(os.path.join(os.path.dirname(runtime), name) for name in ("comm", "utils")))
         for name, wrap in (
             ("_configure_optimizer", self._around_setup),
             ("forward", self._around_forward),

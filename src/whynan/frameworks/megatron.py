@@ -11,11 +11,13 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from whynan.guard.pipeline import Stage
 from whynan.guard.supervisor import Supervisor
 from whynan.guard.update import UNSCALED, Scaling, Update
 from whynan.importing import when_imported
+from whynan.numerics import tensors_in
 from whynan.patching import patched
 
 _OPTIMIZERS = "megatron.core.optimizer.optimizer"
@@ -58,6 +60,10 @@ class _Adapter:
         self._chains: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._floors: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
         self._has_dropout = False
+        self._scale = UNSCALED
+        # A pipeline frees each loss's memory before its backward pass, so the value is kept here.
+        self._losses: Any = WeakTensorKeyDictionary()
+        self._loss: torch.Tensor | None = None
 
     def follow_optimizers(self) -> None:
         module, installed = sys.modules[_OPTIMIZERS], self._supervisor.installed
@@ -69,6 +75,7 @@ class _Adapter:
     def follow_schedules(self) -> None:
         module, installed = sys.modules[_SCHEDULES], self._supervisor.installed
         installed.enter_context(patched(module, "forward_step", self._around_forward))
+        installed.enter_context(patched(module, "backward_step", self._around_backward_step))
         installed.enter_context(patched(module, "custom_backward", self._around_backward))
 
     def _watches(self, optimizer: Any = None) -> bool:
@@ -97,7 +104,8 @@ class _Adapter:
 
     def _announce_scale(self, optimizer: Any) -> None:
         self._supervisor.expect_optimizer()
-        self._supervisor.scaling(self._scaling(optimizer))
+        self._scale = self._scaling(optimizer)
+        self._supervisor.scaling(self._scale)
 
     def _around_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
         def checked(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -156,6 +164,8 @@ class _Adapter:
             result = forward(*args, **kwargs)
             if in_pipeline and not given.get("is_last_stage", True):
                 supervisor.harmless(supervisor.handed_on, given.get("input_tensor"), result[0])
+            elif in_pipeline:
+                supervisor.harmless(self._keep_loss, result[0])
             return result
 
         return staged
@@ -170,11 +180,23 @@ class _Adapter:
             self._supervisor.in_pipeline(Stage(groups.get_pipeline_model_parallel_rank(), stages))
         return bool(stages > 1)
 
+    def _keep_loss(self, output: Any) -> None:
+        for loss in tensors_in(output):
+            self._losses[loss] = loss.detach()
+
+    def _around_backward_step(self, backward: Callable[..., Any]) -> Callable[..., Any]:
+        def with_loss(input_tensor: Any, output_tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            self._loss = next((self._losses.pop(output, None) for output in tensors_in(output_tensor)), None)
+            return backward(input_tensor, output_tensor, *args, **kwargs)
+
+        return with_loss
+
     def _around_backward(self, backward: Callable[..., Any]) -> Callable[..., Any]:
-        """`custom_backward` goes straight to the C++ engine, for a freed output's sake. A loss is never freed."""
+        """`custom_backward` goes straight to the C++ engine, which a loss has no need of."""
 
         def visible(output: torch.Tensor, grad_output: torch.Tensor | None) -> Any:
             if grad_output is None and self._watches():
+                self._supervisor.scaling(self._scale, self._loss)
                 return torch.autograd.backward(output)
             return backward(output, grad_output)
 

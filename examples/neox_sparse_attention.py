@@ -3,7 +3,7 @@ Every step overflows, and the loss scale falls to 1. With dense attention it tra
 
 whynan run examples/neox_sparse_attention.py                  # a block of padding under a -inf mask
 whynan run examples/neox_sparse_attention.py --mask lowest    # finfo.min plus the bias rounds to -inf
-whynan run examples/neox_sparse_attention.py --keep-self      # the advised change, for either mask
+whynan run examples/neox_sparse_attention.py --keep-self      # the change that whynan advises; it cures both
 whynan run examples/neox_sparse_attention.py --dense          # the control
 
 The report behind this example never found its cause; these are two mechanisms with the same symptoms.

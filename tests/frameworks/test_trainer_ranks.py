@@ -38,7 +38,8 @@ def test_a_fault_on_rank_1_stops_both_and_is_blamed_on_rank_1(ranks, stack, job,
         assert result["raised"] and result["finite"]
         assert (finding["rank"], finding["step"], finding["cause"], finding["phase"]) == (1, FAULT_STEP, cause, phase)
         assert finding["module"].endswith("head") and code in finding["source"]["code"]
-        assert {"change": "without sample 1", "outcome": "cured", "reason": None} in finding["experiments"]
+        assert [experiment["outcome"] for experiment in finding["experiments"]][-1] == "cured"
+        assert finding["samples"] == [2 if stack == "lightning" else 1]  # its sampler deals single rows
 
 
 @pytest.mark.parametrize("job", ["skip", "repair"])

@@ -196,6 +196,19 @@ def test_trainer_resumes_from_a_checkpoint_that_whynan_did_not_see():
     assert json.loads(Path("run/checkpoint-6/whynan_ledger.json").read_text())["applied"] == 4
 
 
+def test_trainer_is_counted_once_when_it_retries_with_a_smaller_batch(monkeypatch):
+    forward = trainer_stacks.Head.forward
+
+    def hungry(self, hidden, *arguments):
+        if len(hidden) == trainer_stacks.BATCH:
+            raise RuntimeError("CUDA out of memory.")
+        return forward(self, hidden, *arguments)
+
+    monkeypatch.setattr(trainer_stacks.Head, "forward", hungry)
+    result = train(Job("trainer", options={"auto_find_batch_size": True}))
+    assert counts(result) == (6, 6, 0, 0) and result["report"]["status"] == "healthy"
+
+
 def test_trainer_is_as_it_was_once_the_callbacks_are_gone():
     import transformers
 
@@ -247,6 +260,47 @@ def test_lightning_replays_what_training_step_does_before_it_calls_a_module():
     finding = the_finding(train_task(Job("lightning", fault="gradient"), training_step))
     assert (finding["cause"], finding["op"]) == ("domain", "div")
     assert finding["source"]["code"] == 'batch["x"] = batch["x"] / batch["spread"]'
+
+
+def test_lightning_still_reads_the_signature_of_a_decorated_training_step():
+    @torch.enable_grad()
+    def training_step(self, batch):
+        return self.net(**batch)["loss"]
+
+    assert counts(train_task(Job("lightning"), training_step)) == (6, 6, 0, 0)
+
+
+@pytest.mark.slow
+def test_a_lightning_module_that_is_compiled_whole_is_checked():
+    def compiled(job, model):
+        def task(*arguments):
+            made = trainer_stacks.lightning_task(*arguments)
+            type(made).training_step = lambda self, batch, batch_idx: self.net(**batch)["loss"]
+            return torch.compile(made, backend="aot_eager")
+
+        trainer_stacks.with_lightning(job, model, task)
+
+    bare, watched = (train(Job("lightning", guard), compiled) for guard in (None, "watch"))
+    assert watched["weights"] == bare["weights"] and watched["report"]["status"] == "healthy"
+    skipped = train(Job("lightning", policy="skip", fault="loss"), compiled)
+    assert skipped["finite"] and counts(skipped) == (6, 5, 1, 1)
+    assert "transient" not in [finding["cause"] for finding in skipped["report"]["findings"]]
+
+
+def test_a_learning_rate_finder_is_left_alone():
+    from lightning.pytorch.callbacks import LearningRateFinder
+
+    def tuned(job, model):
+        def task(*arguments):
+            made = trainer_stacks.lightning_task(*arguments)
+            made.lr = 1e-2
+            made.configure_callbacks = lambda: [LearningRateFinder(1e-3, 1e30, 8, update_attr=False)]
+            return made
+
+        trainer_stacks.with_lightning(job, model, task)
+
+    result = train(Job("lightning"), tuned)
+    assert result["report"]["findings"] == [] and result["report"]["ledger"]["applied"] == 6
 
 
 def test_lightning_with_manual_optimization_and_two_optimizers():

@@ -57,7 +57,7 @@ class Net(nn.Module):
     def forward(self, x, shift, spread, labels):
         hidden = self.down(self.up(x).relu())
         seen["dtype"] = str(hidden.dtype)
-        prediction = self.head(self.drop(self.norm(hidden.float())), shift, spread)
+        prediction = self.head(self.drop(self.norm(hidden.to(self.norm.weight.dtype))), shift, spread)
         return {"loss": (prediction.float() - labels).square().mean()}
 
 
@@ -124,14 +124,13 @@ def with_trainer(job, model):
         gradient_accumulation_steps=job.accumulate,
         max_steps=job.steps,
         fp16=job.fp16,
-        use_cpu=True,
         ddp_backend="gloo" if WORLD > 1 else None,
         disable_tqdm=True,
         logging_steps=1,
         save_strategy="steps" if job.save else "no",
         save_steps=2,
         save_total_limit=1,
-        **{"report_to": [], **job.options},
+        **{"report_to": [], "use_cpu": True, **job.options},
     )
     seen["guard"] = callback = whynan.TrainerCallback(job.policy, job.out) if job.guard == "watch" else None
     optimizer = optimizer_for(job, model)

@@ -38,7 +38,8 @@ class LightningCallback(Callback, *_bases()):  # type: ignore[misc]
         self._watch(pl_module, trainer.optimizers, lightning_hooks.engine_of(trainer))
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if trainer.loggers:
+        # Logging a number copies it to the device, so it is done only when the loggers will be written to.
+        if trainer.loggers and trainer._logger_connector.should_update_logs:
             counts = {name: float(count or 0) for name, count in logged_counts(self.ledger).items()}
             pl_module.log_dict(counts, on_step=True, on_epoch=False, batch_size=1)
 

@@ -74,7 +74,10 @@ class _Hooks:
                 if self._follows(trainer):
                     supervisor.harmless(supervisor.passes.meet, model)
                     if trainer.training:
-                        stack.enter_context(patched(type(model), "training_step", self._around_step))
+                        kind: Any = type(model)
+                        declared = getattr(kind.training_step, "__wrapped__", kind.training_step)
+                        stack.enter_context(patched(kind, "training_step", self._around_step))
+                        kind.training_step.__wrapped__ = declared  # Lightning looks one level down for the signature
                 return run(trainer, *args, **kwargs)
 
         return watched

@@ -40,10 +40,10 @@ class TrainerCallback(Callback, transformers.TrainerCallback):  # type: ignore[m
         _wrap_train_for(self)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._watching:  # again, with a smaller batch or after an exception that no wrapper saw
-            self._start(self._trainer)
-        elif self._trainer is None:  # a subclass has replaced `train` altogether
+        if self not in _in_train:  # a subclass has replaced `train` altogether
             self._start(_calling_trainer())
+        elif self._watching:  # `auto_find_batch_size` is trying again
+            return
         trainer, self._watching = self._trainer, True
         self._watch(trainer.model, [trainer.optimizer], trainer.model_wrapped if trainer.is_deepspeed_enabled else None)
 

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import runpy
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,26 +26,36 @@ class Done:
         return [finding for finding in self.report["findings"] if finding["severity"] == "error"]
 
 
-def _main(arguments, folder):
-    from whynan.cli import main
-
+def _in_child(program, arguments, folder):
     multiprocessing.set_start_method(None, force=True)
     os.chdir(folder)
     for descriptor, name in ((1, "stdout.txt"), (2, "stderr.txt")):
         os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
-    sys.argv = ["whynan", *arguments]
-    main()
+    sys.argv = [program, *arguments]
+    if program == "whynan":
+        runpy.run_module("whynan", run_name="__main__")
+    else:
+        runpy.run_path(program, run_name="__main__")
 
 
-def whynan(command, *arguments, folder, timeout=200):
-    """Run `whynan COMMAND --json report.json ARGUMENTS` in `folder`."""
+def _run(program, arguments, folder, timeout):
     folder = Path(folder)
     report = folder / "report.json"
     report.unlink(missing_ok=True)
-    process = _context.Process(target=_main, args=([command, "--json", str(report), *map(str, arguments)], folder))
+    process = _context.Process(target=_in_child, args=(program, list(map(str, arguments)), folder))
     process.start()
     process.join(timeout)
     process.kill()
     process.join()
     streams = ((folder / name).read_text() for name in ("stdout.txt", "stderr.txt"))
     return Done(process.exitcode, *streams, json.loads(report.read_text()) if report.exists() else None)
+
+
+def whynan(command, *arguments, folder, timeout=200):
+    """Run `whynan COMMAND --json report.json ARGUMENTS` in `folder`."""
+    return _run("whynan", [command, "--json", Path(folder, "report.json"), *arguments], folder, timeout)
+
+
+def python(script, *arguments, folder, timeout=200):
+    """Run a script in `folder`, without whynan's command."""
+    return _run(str(script), arguments, folder, timeout)

@@ -107,7 +107,8 @@ def entry_point(op: Any) -> Any:
 def is_composite(op: Any) -> bool:
     """Whether `op` is only a recipe of other ops. A mode meets those where autograd is off, as in inference mode."""
     has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
-    return bool(op.namespace == "aten" and has("CompositeImplicitAutograd") and not has("CPU"))
+    known = op.namespace == "aten" and _C._dispatch_has_kernel(op.name())
+    return bool(known and has("CompositeImplicitAutograd") and not has("CPU"))
 
 
 def run_composite(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -152,6 +153,12 @@ def stored_values(tensor: Any) -> torch.Tensor | None:
         return tensor._values() if tensor.is_sparse else tensor.detach().values()  # type: ignore[no-any-return]
 
 
+def is_among_one_rank(args: Any) -> bool:
+    """Whether these are the arguments of a collective over a group that has no other member."""
+    boxes = (arg for arg in args if isinstance(arg, torch.ScriptObject) and arg._type().name() == "ProcessGroup")  # type: ignore[attr-defined]
+    return any(torch.distributed.ProcessGroup.unbox(box).size() == 1 for box in boxes)
+
+
 def is_distributed(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "_local_tensor")
 
@@ -167,7 +174,6 @@ next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 current_node: Callable[[], Any] = _C._current_autograd_node
 set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 graph_task: Callable[[], int] = _C._current_graph_task_id
-CUSTOM_APPLY = torch.autograd.Function.apply.__code__
 
 
 def sequence_number(node: Any) -> int:
@@ -268,21 +274,24 @@ def has_compiled() -> bool:
     return bool(frames and frames.output_codes.seen)
 
 
-@contextmanager
-def eager(on_compiled_call: Callable[[], None] = lambda: None) -> Iterator[None]:
+def eager() -> AbstractContextManager[Any]:
     """Run compiled code eagerly, and leave it compiled afterwards."""
+    return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
+
+
+def on_compiled_call(notice: Callable[[], None]) -> AbstractContextManager[None]:
+    """Call `notice` whenever a compiled function is entered."""
     from torch._dynamo import eval_frame
 
-    def noticing(choose: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap(choose: Callable[..., Any]) -> Callable[..., Any]:
         def noticed(callback: object) -> Any:
             if callback is not None:
-                on_compiled_call()
+                notice()
             return choose(callback)
 
         return noticed
 
-    with torch.compiler.set_stance("force_eager"), patched(eval_frame, "_callback_from_stance", noticing):
-        yield
+    return patched(eval_frame, "_callback_from_stance", wrap)
 
 
 def frame_above(depth: int) -> FrameType:

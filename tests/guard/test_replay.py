@@ -66,6 +66,31 @@ def test_ops_before_the_model_are_replayed_once_they_are_known():
     assert (finding.cause, finding.step, finding.source.line) == ("domain", 2, line_of(program, "penalty = "))
 
 
+class Root(torch.autograd.Function):
+    @staticmethod
+    def forward(x, power):
+        return x.abs() ** power
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(output)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / ctx.saved_tensors[0], None
+
+
+def test_a_custom_function_in_the_loss_is_replayed_whole():
+    model = Net()
+
+    def program(_):
+        root = Root.apply(model(batch()[0]) * 0, 0.5)
+        root.sum().backward()
+
+    finding = finding_of(model, program)
+    assert (finding.op, finding.source.line) == ("Root backward", line_of(program, "Root.apply"))
+
+
 def test_a_gradient_penalty_is_replayed():
     model = Net()
 

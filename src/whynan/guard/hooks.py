@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ from torch import nn
 
 from whynan import internals
 from whynan.guard.passes import Passes
+from whynan.importing import when_imported
 from whynan.patching import patched
 from whynan.tracing.sites import Site
 
@@ -31,10 +33,17 @@ class Hooks:
         self._sampling = False
 
     def install(self, stack: ExitStack) -> None:
+        compiled_calls = functools.partial(internals.on_compiled_call, self._before_compiled_code)
         stack.enter_context(internals.around_module_calls(self._around_call))
         stack.enter_context(internals.around_backward(self._around_backward))
+        stack.enter_context(when_imported("torch._dynamo", lambda: stack.enter_context(compiled_calls())))
         stack.enter_context(patched(nn.Module, "load_state_dict", self._around_load))
         stack.enter_context(patched(torch.optim.Optimizer, "load_state_dict", self._around_load))
+
+    def _before_compiled_code(self) -> None:
+        context = self._supervisor.context
+        if context.recorder.taping and context.tracer is None and not self._is_idle():
+            context.recorder.stand_back()
 
     def _is_idle(self) -> bool:
         return not self._supervisor.listening or self._supervisor.busy or threading.get_ident() != self._thread

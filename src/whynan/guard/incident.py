@@ -146,7 +146,7 @@ def tensor_places(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     return {
         tidy(f"{path}.{name}").lstrip("."): (module, name)
         for path, module in model.named_modules()
-        for name, tensor in (internals.own_parameters(module) | internals.own_buffers(module)).items()
+        for name, tensor in (*internals.own_parameters(module).items(), *internals.own_buffers(module).items())
         if tensor is not None
     }
 

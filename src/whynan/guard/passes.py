@@ -158,7 +158,8 @@ class Passes:
             losses = [Loss(context.gauges.of(v.detach()), v.dtype, site, trains, scaled) for v in values]
         step.losses += losses
         if not context.optimizers and options["accumulates"]:
-            self._state.leaves = [weakref.ref(leaf) for leaf in trained_leaves(outputs)]
+            step.leaves = trained_leaves(outputs)
+            self._state.leaves = [weakref.ref(leaf) for leaf in step.leaves]
         if context.tracer is not None:
             context.tracer.scaled_backward = step.scaling.dynamic
             context.tracer.protected = set()

@@ -15,8 +15,9 @@ from whynan import internals
 from whynan.guard import ambient
 from whynan.guard.recording import BackwardEntry, CallEntry, Entry, Held, Inner, OpEntry, Recording, Result, mapped
 from whynan.numerics import HALF, address, aside, tensors_in
+from whynan.tracing import custom
 from whynan.tracing.invocation import Invocation
-from whynan.tracing.ops import Op, Role, described
+from whynan.tracing.ops import Op, Role, described, involves_other_ranks
 from whynan.tracing.sites import Site
 
 MOST_ENTRIES = 4000
@@ -72,6 +73,13 @@ class Recorder(internals.Observer):
         """Tape from now, in case the first step computes with parameters before it calls a model."""
         self.early = True
         self.resume()
+
+    def stand_back(self) -> None:
+        """Compiled code is about to run. It cannot be taped, and a dispatch mode could make it compile again."""
+        self.pause()
+        self.early = self._needs_early = False
+        if self._everything:
+            self.give_up("the loss is compiled")
 
     def disable(self) -> None:
         self._gave_up = "whynan has detached"
@@ -132,7 +140,7 @@ class Recorder(internals.Observer):
         self._note_results(gradients)
 
     def is_in_custom_function(self, frame: FrameType) -> bool:
-        return _apply_frame(frame) is not None
+        return custom.outermost_forward(frame) is not None
 
     @internals.never_compiled(nor_callees=True)
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -170,7 +178,7 @@ class Recorder(internals.Observer):
         if self.finished:
             self.reset()
             self.recording.device = operands[0].device if operands else self.recording.device
-        if self.recording.broken or op.role is Role.COLLECTIVE:
+        if self.recording.broken or involves_other_ranks(op):
             for tensor in operands if op.role is Role.COLLECTIVE else ():
                 if not tensor.requires_grad:
                     self._results.pop(id(tensor), None)  # from here on it is a value from outside
@@ -199,18 +207,17 @@ class Recorder(internals.Observer):
 
     def _within_custom_function(self, frame: FrameType) -> bool:
         """A custom function's forward runs without gradients, so it is recorded whole, as one call."""
-        applying = None if torch.is_grad_enabled() else _apply_frame(frame)
+        applying = None if torch.is_grad_enabled() else custom.outermost_forward(frame)
         if applying is None or applying is self._applying:
             return applying is not None
         self._applying = applying
-        given = applying.f_locals
-        function, number = given["cls"], internals.next_sequence_number() - 1
+        (function, given), number = custom.call_of(applying), internals.next_sequence_number() - 1
         if function.__module__.startswith("torch._functorch"):
             self.give_up("the loss is compiled")
-        elif any(tensor.requires_grad for tensor in tensors_in(given["args"])):
+        elif any(tensor.requires_grad for tensor in tensors_in(given)):
             if self.finished:
                 self.reset()
-            entry = self._call_entry(function, self.recording.device, (given["args"], {}), applying, self._refer)
+            entry = self._call_entry(function, self.recording.device, (given, {}), applying.f_back, self._refer)
             entry.grad_enabled = True
             self._applied[number] = len(self.recording.entries)
             self._add(entry)
@@ -306,13 +313,3 @@ def _held(value: Tensor) -> Held:
 
 def _is_current(held: Held, tensor: Tensor) -> bool:
     return held.tensor is tensor and held.version == internals.version(tensor)
-
-
-def _apply_frame(frame: FrameType | None) -> FrameType | None:
-    """The outermost `Function.apply` on the stack."""
-    found = None
-    while frame is not None:
-        if frame.f_code is internals.CUSTOM_APPLY:
-            found = frame
-        frame = frame.f_back
-    return found

@@ -289,6 +289,8 @@ class _Run:
             return self.sandbox.parameter(tensor, dtype)
         if id(tensor) in self.sandbox.stand_ins:
             return self.sandbox.stand_ins[id(tensor)]
+        if held.requires_grad and not self.sandbox.sharded and _has_nan(tensor):
+            raise CannotRun("NaN comes from a part of the graph that was computed outside the step's model calls")
         if internals.version(tensor) != held.version:
             self.replay.gaps.add("an input that was changed in place after the step had read it")
         with torch.no_grad(), ExitStack() as stack:

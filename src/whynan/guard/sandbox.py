@@ -18,7 +18,7 @@ from whynan.diagnosis.experiments import CannotRun
 from whynan.guard import ambient
 from whynan.numerics import HALF, address, tensors_in
 from whynan.tracing.invocation import Invocation
-from whynan.tracing.ops import Role, described
+from whynan.tracing.ops import Role, described, involves_other_ranks
 
 
 class NeedsOtherRanks(CannotRun):
@@ -127,7 +127,7 @@ class Sandbox(internals.Observer):
         if op.role is Role.COMPOSITE:
             with self.inserted():
                 return internals.run_composite(func, args, kwargs)
-        if op.role is Role.COLLECTIVE and not self._together:
+        if involves_other_ranks(op) and not self._together and not internals.is_among_one_rank(args):
             raise NeedsOtherRanks("the model communicates with other ranks, so one rank cannot run it alone")
         generator = kwargs.get("generator")
         if generator is not None:

@@ -29,7 +29,7 @@ def state_of(owner: Any) -> Iterator[Piece]:
     """The tensors of a model, or the state of an optimizer."""
     if isinstance(owner, nn.Module):
         yield from (("parameter", p, own_part(p)) for p in owner.parameters() if not nn.parameter.is_lazy(p))
-        yield from (("buffer", b, b) for b in owner.buffers() if not nn.parameter.is_lazy(b))
+        yield from (("buffer", b, b) for b in nn.Module.buffers(owner) if not nn.parameter.is_lazy(b))
     else:
         yield from (("optimizer state", parameter, values) for parameter, values in optimizer_state(owner))
 
@@ -221,6 +221,8 @@ class StateChecks:
         elif self.likely_cause is not None and steps_ago:
             self.found = self.likely_cause
         elif how is None:
+            if harm.kind == "parameter" and all(weight.dtype != harm.dtype for weight in self.trained()):
+                harm.dtype = torch.float32  # this is a copy of a master weight
             self.found = Diagnosis(symptoms.spoiled_by_update(harm, context.setting(steps_ago)))
         else:
             self.found = Diagnosis(symptoms.poisoned(harm, context.journal.ledger.attempted, how))

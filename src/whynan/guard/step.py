@@ -65,6 +65,7 @@ class Step:
     backward_site: Site | None = None
     gradients: GradientStamp | None = None
     found: Diagnosis | None = None
+    leaves: list[torch.Tensor] = field(default_factory=list)  # what backward reached, while no optimizer is known
     begun: bool = False
     unscaled: torch.Tensor | None = None
     handovers: list[Handover] = field(default_factory=list)

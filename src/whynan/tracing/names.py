@@ -56,7 +56,7 @@ class Names:
     def _learn(self, model: nn.Module) -> None:
         for path, module in unwrapped(model).named_modules():
             self._names.setdefault(id(module), tidy(path))
-            for name, tensor in (internals.own_parameters(module) | internals.own_buffers(module)).items():
+            for name, tensor in (*internals.own_parameters(module).items(), *internals.own_buffers(module).items()):
                 self._tensors.setdefault(id(tensor), tidy(f"{path}.{name}").lstrip("."))
 
     def _search(self) -> None:

@@ -128,6 +128,11 @@ def described(overload: Any) -> Op:
     )
 
 
+def involves_other_ranks(op: Op) -> bool:
+    """A barrier and a send bring no values, but the other ranks must still take part."""
+    return op.role is Role.COLLECTIVE or (op.role is Role.INERT and op.name in ("barrier", "send"))
+
+
 def _role(overload: Any, namespace: str, name: str, listwise: bool) -> Role:
     if "c10d" in namespace:
         return Role.INERT if name in ("wait_tensor", "_wrap_tensor_autograd", "barrier", "send") else Role.COLLECTIVE

@@ -13,6 +13,7 @@ import torch
 
 from whynan import internals
 from whynan.findings import Source
+from whynan.tracing import custom
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _WHYNAN = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -65,10 +66,8 @@ class Site:
 
     def outside_custom_function(self) -> Site:
         """The site of the `apply` call, for an op inside a custom autograd function."""
-        codes = [code for code, _ in self.frames]
-        if internals.CUSTOM_APPLY not in codes:
-            return self
-        return Site(self.frames[codes.index(internals.CUSTOM_APPLY) :], self.call)
+        inside = next((depth for depth, (code, _) in enumerate(self.frames) if custom.is_forward(code)), None)
+        return self if inside is None else Site(self.frames[inside + 1 :], self.call)
 
     def stack(self) -> list[Source]:
         """The frames outside torch, whynan and the standard library, innermost first."""

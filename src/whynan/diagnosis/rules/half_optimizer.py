@@ -14,6 +14,8 @@ def judge(case: Case) -> Verdict | None:
     # bfloat16 has float32's range, so wider arithmetic would not have saved it.
     if case.phase != "optimizer" or origin.dtype != torch.float16 or (is_overflow(origin) and growth(setting.losses)):
         return None
+    if origin.op in ("copy", "_to_copy"):  # from master weights, which are wider
+        return None
     eps = case.facts.lost_guard.value if case.facts.lost_guard else setting.eps
     lost = eps is not None and eps < torch.finfo(origin.dtype).smallest_normal * torch.finfo(origin.dtype).eps / 2
     if lost and not is_overflow(origin):

@@ -1,0 +1,30 @@
+"""Peak resident memory of a training run, bare and under whynan, each in a process of its own. Linux only.
+
+python benchmarks/memory.py
+"""
+
+import multiprocessing
+import os
+import resource
+
+import torch
+from cost import TOOLS, Trainee
+
+
+def peak(tool):
+    torch.set_num_threads(1)
+    trainee = Trainee("mid")
+    with TOOLS[tool](trainee):
+        for _ in range(6):
+            trainee.step()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+if __name__ == "__main__":
+    # glibc otherwise keeps freed tensors in its heap, and two bare runs differ by more than whynan adds.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    tools = ("bare", "bare, again", "whynan.watch", "whynan.trace")
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        peaks = dict(zip(tools, pool.map(peak, tools, chunksize=1), strict=True))
+    for tool, size in peaks.items():
+        print(f"{tool:<14}{size:7.0f} MiB {size / peaks['bare']:7.3f}x")

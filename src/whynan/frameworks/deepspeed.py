@@ -145,7 +145,12 @@ class _Adapter:
                 stack.callback(supervisor.optimizing, False)
                 supervisor.framework_steps = True
                 supervisor.optimizing(True)
-                result = take_step(engine, *args, **kwargs)
+                try:
+                    result = take_step(engine, *args, **kwargs)
+                except Exception:  # as ZeRO raises at its lowest loss scale
+                    if update is not None:
+                        supervisor.harmless(supervisor.after_update, update, False)
+                    raise
             if update is not None:
                 supervisor.harmless(lambda: supervisor.after_update(update, optimizers.was_applied(engine)))
             return result

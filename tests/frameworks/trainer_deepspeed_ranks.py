@@ -52,5 +52,9 @@ def case(name):
 
 
 if __name__ == "__main__":
+    from accelerate import DistributedType, PartialState
+
     start_deepspeed()
+    # With DeepSpeed and no accelerator, Accelerate would take each rank for the only one.
+    PartialState._prepare_backend = lambda *args, **kwargs: ("gloo", DistributedType.MULTI_CPU)
     serve(case)

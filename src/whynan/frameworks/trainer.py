@@ -36,7 +36,7 @@ class TrainerCallback(Callback, transformers.TrainerCallback):  # type: ignore[m
         return super().__getstate__() | {"_trainer": None, "_watching": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         _wrap_train_for(self)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

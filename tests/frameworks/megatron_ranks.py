@@ -44,7 +44,7 @@ def build(words):
     sharding = {"use_distributed_optimizer": "distributed" in words}
     buffers = DistributedDataParallelConfig(grad_reduce_in_fp32="bf16" in words, **sharding)
     model = DistributedDataParallel(config, buffers, gpt if dtype == torch.float32 else Float16Module(config, gpt))
-    scale = {"initial_loss_scale": 2.0 ** (19 if "high" in words else 8), "hysteresis": 1}
+    scale = {"initial_loss_scale": 2.0 ** (19 if "high" in words else 8), "hysteresis": 1 if "high" in words else 2}
     optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-2, **scale, **precision, **sharding), [model])
     config.grad_scale_func = optimizer.scale_loss
     return gpt, model, optimizer

@@ -89,17 +89,14 @@ def test_the_log_conceals_the_nan_until_the_loop_takes_whynans_counts(tmp_path):
 
 
 @slow
-def test_the_deepspeed_launcher_runs_trainer_on_two_ranks(tmp_path):
+def test_the_deepspeed_launcher_gives_one_report_for_two_ranks(tmp_path):
     launcher = [Path(sys.executable).with_name("deepspeed"), "--master_addr", "127.0.0.1", "--master_port", free_port()]
     command = ["--module", "whynan", "run", "--light", "--on-failure", "skip", "--json", "report.json"]
-    script = Path(__file__).with_name("deepspeed_trainer.py")
-    path = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(ROOT))))
     # On a CPU, the launcher takes LOCAL_SIZE for the number of devices.
-    done = python(*launcher, *command, script, folder=tmp_path, DS_ACCELERATOR="cpu", LOCAL_SIZE="2", PYTHONPATH=path)
+    done = python(*launcher, *command, UNCOUNTED, folder=tmp_path, DS_ACCELERATOR="cpu", LOCAL_SIZE="2")
     assert done.returncode == 0, done.stderr[-3000:]
     report = json.loads((tmp_path / "report.json").read_text())
-    assert report["status"] == "healthy"
-    assert report["ledger"] == {"attempted": 4, "applied": 3, "skipped": 1, "nonfinite_loss": 1}
-    assert [(finding["cause"], finding["rank"]) for finding in report["findings"]] == [("domain", 1)]
-    assert "checkpoint-4" in report["last_clean_checkpoint"]
-    assert done.stdout.count("torch.bfloat16, finite True") == 2
+    assert report["status"] == "healthy" and done.stderr.count("whynan: healthy") == 1
+    assert report["ledger"] == {"attempted": 20, "applied": 19, "skipped": 1, "nonfinite_loss": 1}
+    (finding,) = report["findings"]
+    assert (finding["cause"], finding["evidence"]["ranks"]) == ("empty_reduction", [0, 1])

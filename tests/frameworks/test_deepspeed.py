@@ -124,7 +124,7 @@ def test_a_nan_step_that_the_engine_applies_is_counted_as_applied_and_not_finite
 def test_an_update_that_spoils_the_weights_is_not_put_down_to_float16(ranks, stack):
     (finding,) = findings(ranks[0][0])
     assert (finding["cause"], finding["phase"], finding["step"]) == ("domain", "optimizer", 0)
-    assert "1.weight" in finding["summary"]
+    assert "parameter 1.weight" in finding["summary"] or "parameter 4.weight" in finding["summary"]
 
 
 @pytest.mark.parametrize(

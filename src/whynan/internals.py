@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -82,13 +82,20 @@ unobserved: Callable[[], AbstractContextManager[None]] = _C._DisableTorchDispatc
 without_torch_function: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 
 
+def is_faked() -> bool:
+    """Whether one of torch's own modes is building a graph or faking tensors, as under `torch.export`."""
+    keys = _C._TorchDispatchModeKey
+    return any(_C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
+
+
+def has_subclass(types: Sequence[Any]) -> bool:
+    """Whether any of an op's tensor types implements ops itself."""
+    return any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types)
+
+
 def in_transform() -> bool:
     """Whether tensors here are stand-ins of `torch.func`, `torch.jit.trace` or a fake mode."""
-    return bool(
-        _C._are_functorch_transforms_active()
-        or _C._get_tracing_state()
-        or _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE)
-    )
+    return bool(_C._are_functorch_transforms_active() or _C._get_tracing_state() or (mode_count() and is_faked()))
 
 
 # Ops
@@ -129,6 +136,7 @@ def _autocast_on_entry(device: str) -> bool:
 # Tensors
 
 raw_storage_address: Callable[[torch.Tensor], int] = _C._storage_address
+is_all_zeros: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor  # such a tensor has no memory to read
 foreach_norm: Callable[..., Sequence[torch.Tensor]] = torch._foreach_norm
 foreach_copy: Callable[..., Any] = torch._foreach_copy_
 flatten_tensors: Callable[[Sequence[torch.Tensor]], torch.Tensor] = _C._nn.flatten_dense_tensors
@@ -196,6 +204,10 @@ def multiplier(node: Any) -> torch.Tensor | None:
     return getattr(node, f"_saved_{name}")  # type: ignore[no-any-return]
 
 
+def is_backward_entry(code: CodeType) -> bool:
+    return code.co_name == "_engine_run_backward"
+
+
 def around_backward(wrap: Wrap) -> AbstractContextManager[None]:
     """Wrap `run(outputs, gradients, retain_graph, create_graph, inputs, ...)`, behind `backward` and `grad`."""
     return patched(torch.autograd, "_engine_run_backward", wrap)
@@ -212,16 +224,42 @@ def around_module_calls(wrap: Wrap) -> AbstractContextManager[None]:
     return patched(torch.nn.Module, "__call__", wrap)
 
 
-def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
-    return module._parameters
+class _ScriptSlots(MutableMapping[str, Any]):
+    """The parameters or buffers of a TorchScript module, which keeps them behind half of a dict's methods."""
+
+    def __init__(self, slots: Any) -> None:
+        self._slots = slots
+
+    def __getitem__(self, name: str) -> Any:
+        return self._slots[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._slots[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        raise TypeError("a TorchScript module cannot lose a slot")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._slots.keys())
+
+    def __len__(self) -> int:
+        return len(self._slots)
 
 
-def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
-    return module._buffers
+def _slots(slots: Any) -> MutableMapping[str, Any]:
+    return slots if isinstance(slots, dict) else _ScriptSlots(slots)
 
 
-def children(module: torch.nn.Module) -> dict[str, Any]:
-    return module._modules
+def own_parameters(module: torch.nn.Module) -> MutableMapping[str, Any]:
+    return _slots(module._parameters)
+
+
+def own_buffers(module: torch.nn.Module) -> MutableMapping[str, Any]:
+    return _slots(module._buffers)
+
+
+def children(module: torch.nn.Module) -> Mapping[str, Any]:
+    return _slots(module._modules)
 
 
 def is_enabled(region: torch.autocast) -> bool:
@@ -274,24 +312,38 @@ def has_compiled() -> bool:
     return bool(frames and frames.output_codes.seen)
 
 
-def eager() -> AbstractContextManager[Any]:
+@contextmanager
+def eager() -> Iterator[None]:
     """Run compiled code eagerly, and leave it compiled afterwards."""
-    return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
-
-
-def on_compiled_call(notice: Callable[[], None]) -> AbstractContextManager[None]:
-    """Call `notice` whenever a compiled function is entered."""
     from torch._dynamo import eval_frame
 
     def wrap(choose: Callable[..., Any]) -> Callable[..., Any]:
-        def noticed(callback: object) -> Any:
-            if callback is not None:
-                notice()
-            return choose(callback)
+        # `torch.cond` and its kin compile their branches to work at all.
+        return lambda callback: callback if _called_by_control_flow() else choose(callback)
+
+    with torch.compiler.set_stance("force_eager"), patched(eval_frame, "_callback_from_stance", wrap):
+        yield
+
+
+def _called_by_control_flow() -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (frame.f_code.co_filename == __file__ or "_dynamo" in frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame is not None and "_higher_order_ops" in frame.f_code.co_filename
+
+
+def on_compiled_call(notice: Callable[[], None]) -> AbstractContextManager[None]:
+    """Call `notice` whenever a compiled function is entered, before it saves the dispatcher's state."""
+    from torch._dynamo import eval_frame
+
+    def wrap(ask: Callable[..., Any]) -> Callable[..., Any]:
+        def noticed() -> Any:
+            notice()
+            return ask()
 
         return noticed
 
-    return patched(eval_frame, "_callback_from_stance", wrap)
+    return patched(eval_frame, "_is_skip_guard_eval_unsafe_stance", wrap)
 
 
 def frame_above(depth: int) -> FrameType:

@@ -124,3 +124,9 @@ def address(tensor: torch.Tensor) -> int:
     except (RuntimeError, NotImplementedError):
         dense = internals.stored_values(tensor)
         return 0 if dense is None else internals.raw_storage_address(dense)
+
+
+def is_borrowed(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory belongs to NumPy or the like, which writes it without torch's knowing."""
+    dense = internals.stored_values(tensor)
+    return dense is not None and not dense.untyped_storage().resizable() and not dense.is_shared()

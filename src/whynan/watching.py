@@ -41,6 +41,8 @@ class Watch:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        if error is not None:
+            self._supervisor.explain_crash(error)
         self._supervisor.close(failing=kind is not None)
 
 

@@ -111,3 +111,15 @@ def test_a_compiled_loss_is_traced_live_instead():
     unlocated, located = guard.report.findings[:2]
     assert "the loss is compiled" in unlocated.summary
     assert (located.cause, located.op) == ("domain", "sqrt")
+
+
+def test_a_compiled_optimizer_step_after_a_model_call_runs():
+    model = Net()
+    optimizer = torch.optim.Adam(model.parameters())
+    step, before = torch.compile(optimizer.step, backend="eager"), snapshot(model)
+    with whynan.watch(model, optimizer, out=None) as guard:
+        model(batch()[0]).sum().backward()
+        model(batch()[0])
+        step()
+    assert not identical(snapshot(model), before)
+    assert guard.report.errors == []

@@ -59,6 +59,16 @@ def test_a_transformers_model_is_built_from_its_config(tmp_path):
     assert done.errors[0]["module"].endswith("DenseReluDense.wo")
 
 
+def test_a_failure_in_the_update_is_shown_as_it_was_saved(tmp_path):
+    model = load_function(MODEL)().half()
+    optimizer = torch.optim.Adam(model.parameters())
+    with pytest.raises(whynan.NumericalError), whynan.watch(model, optimizer, out=tmp_path):
+        for _ in range(2):
+            train_step(model, optimizer, torch.zeros(6, 4).half(), batch()[1])
+    finding = command("replay", tmp_path / "step-0", "--model", MODEL, folder=tmp_path).errors[0]
+    assert (finding["cause"], finding["step"]) == ("half_optimizer", 0)
+
+
 def test_an_incident_of_format_1_opens(tmp_path):
     done = command("replay", STORED / "incident-1", "--model", MODEL, folder=tmp_path)
     assert essentials(done.errors[0])[:7] == ["overflow", "forward", 1, "0", "matmul", "float16", [2]]
@@ -146,5 +156,5 @@ def test_incidents_are_bounded_in_number_and_never_overwritten(tmp_path):
         train_step(model, optimizer, *unlabelled())
         for model.gate in (torch.log, torch.sqrt, torch.acosh, torch.rsqrt):
             train_step(model, optimizer, *batch())
-    assert len(guard.report.findings) == 5
+    assert [finding.cause for finding in guard.report.findings] == ["empty_reduction", *["domain"] * 4, "no_learning"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["step-0", "step-0-2", "step-1", "step-2"]

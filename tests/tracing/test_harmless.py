@@ -96,6 +96,14 @@ ODD = {
     "reinterpreted": lambda: torch.cat([torch.zeros(2).log(), -torch.ones(2).neg().sqrt()]).view(torch.half) + 1,
     "out argument": lambda: torch.div(torch.zeros(2), 0, out=torch.empty(0)),
     "vmap": lambda: torch.func.vmap(torch.func.grad(torch.sqrt))(torch.zeros(3)),
+    "zero tangents": lambda: torch.func.jacfwd(lambda x: x * torch.ones(2) + 1)(torch.ones(2)),
+    "jagged layer": lambda: nn.functional.linear(
+        torch.nested.nested_tensor([torch.ones(1, 2), torch.ones(2, 2)], layout=torch.jagged), torch.ones(3, 2)
+    ).values(),
+    "export": lambda: torch.export.export(nn.ReLU(), (torch.ones(2),)).module()(torch.ones(2)),
+    "control flow": lambda: torch.autograd.grad(
+        torch.cond((x := torch.ones((), requires_grad=True)) > 0, lambda x: x.sin(), lambda x: x.cos(), (x,)), x
+    ),
     "forward mode": lambda: torch.func.jvp(torch.sqrt, (torch.zeros(2),), (torch.ones(2),))[1],
 }
 

@@ -240,3 +240,22 @@ def test_nan_in_an_evaluation_is_harm(mode):
 
     finding = caught(program)
     assert (finding.cause, finding.evidence["harm"]) == ("masked_row", "output")
+
+
+def test_multiplying_a_mask_by_infinity_is_no_overflow():
+    finding = caught(lambda: (weights(1.0, 2.0) + torch.tensor([0.0, 1.0]) * -INF).softmax(0)[0].backward())
+    assert (finding.cause, finding.op) == ("domain", "mul")
+
+
+def test_a_mask_value_that_overflows_names_only_the_row_that_it_empties():
+    model = Net(lambda h: (h.half() + (hidden * -1e9).half()).softmax(-1).float())
+    hidden = torch.arange(8) >= torch.tensor([[4], [0], [6]])
+    finding = caught(lambda: model(batch(3)[0]).sum().backward())
+    assert (finding.cause, finding.op, finding.samples) == ("overflow", "cast", [1])
+    assert "nothing but -inf" in finding.summary
+
+
+def test_a_nan_that_makes_the_program_raise_is_explained_and_the_error_stands():
+    with pytest.raises(ValueError, match="logits"), whynan.trace() as traced:
+        torch.distributions.Categorical(logits=weights(-1.0, 1.0).sqrt(), validate_args=True)
+    assert [(f.severity, f.cause, f.op) for f in traced.report.findings] == [("error", "domain", "sqrt")]

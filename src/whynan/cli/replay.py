@@ -61,7 +61,9 @@ def _built(reference: str, saved: Sequence[SavedModel]) -> list[nn.Module]:
 def _rebuilt(saved: Sequence[SavedModel]) -> list[nn.Module]:
     for model in saved:
         if model.config is None:
-            raise InputError(f"pass --model file.py:function, with a function that returns the {model.type}")
+            raise InputError(
+                f"pass --model file.py:function, with a function that returns the {model.type.rpartition('.')[2]}"
+            )
     from whynan.frameworks.rebuilding import from_config
 
     return [from_config(model.type, model.config or {}) for model in saved]

@@ -83,6 +83,8 @@ class Case:
     @property
     def operation(self) -> str:
         """The failing op with the values that it was given, for example "div(0, 0)"."""
+        if self.facts.divides_by_zero and not self.facts.operands:
+            return "a division by 0"
         operands = ", ".join(map(figure, self.facts.operands))
         return f"{self.origin.label}({operands})" if operands else self.origin.label
 
@@ -107,6 +109,8 @@ def is_overflow(origin: Origin) -> bool:
     """Whether an op's exact result, or a value inside it, is finite and too large for the dtype."""
     facts = origin.facts
     if origin.birth != "computed" or facts.divides_by_zero or facts.elements is not None:
+        return False
+    if not all(map(math.isfinite, facts.operands)):
         return False
     if facts.exact is not None and math.isfinite(facts.exact):
         return True

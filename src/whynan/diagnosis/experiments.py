@@ -16,6 +16,7 @@ from whynan.findings import Experiment, Finding, Fix, phrases
 from whynan.numerics import HALF, dtype_name
 
 TIME_BUDGET = 120.0
+_DIFFERS = "a replay does not repeat all that led to it"
 _PRECISION_CAUSES = ("overflow", "eps_underflow", "domain", "unknown")
 
 
@@ -62,9 +63,14 @@ def prove(diagnosis: Diagnosis, step: Repeatable, setting: Setting, low: torch.d
             finding.experiments.append(Experiment(trial.name, "not_run", str(reason)))
             continue
         longest = max(longest, time.monotonic() - started)
-        finding.experiments.append(Experiment(trial.name, "cured" if cured else "fails"))
         if cured and trial.fix is None:
-            return  # the step does not fail again, so nothing else would prove anything
+            # The tracer saw the op fail on its operands, so it is the rerun that differs, and it can prove nothing.
+            seen = finding.cause != "unknown"
+            finding.experiments.append(
+                Experiment(trial.name, "not_run", _DIFFERS) if seen else Experiment(trial.name, "cured")
+            )
+            return
+        finding.experiments.append(Experiment(trial.name, "cured" if cured else "fails"))
         if cured and trial.fix:
             verified.append(Fix(trial.fix, verified=True))
     _reconsider(finding)

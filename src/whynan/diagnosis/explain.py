@@ -51,12 +51,16 @@ def explain(trail: Trail, harm: Harm, setting: Setting, names: Names) -> Diagnos
         module=names.module(origin.site.module),
         op=f"{origin.node} backward" if origin.node else origin.label,
         dtype=dtype_name(origin.dtype),
-        samples=next((stop.rows for stop in trail.stops() if stop.rows and stop.batch == trail.batch), None),
+        samples=(case.phase == "data" and origin.rows)
+        or trail.rows
+        or next((stop.rows for stop in trail.stops() if stop.rows), None),
         path=_path(trail, origin, harm, names),
         evidence={key: value for key, value in (evidence | verdict.evidence).items() if value is not None},
         fixes=[Fix(text) for text in verdict.fixes],
     )
     locate(finding, origin.site)
+    if harm.kind == "output" and harm.site is not None:
+        finding.summary += " The model was running without gradients, as in an evaluation."
     if setting.replayed and origin.birth in ("imported", "unseen"):
         finding.fixes.append(Fix(RERUN_TRACED))
     return Diagnosis(finding, origin, origin.site.module)
@@ -93,7 +97,10 @@ def _phase(origin: Origin, harm: Harm) -> Phase:
         return "init"
     if origin.phase is not None:
         return origin.phase
-    if origin.in_batch:
+    is_computed = origin.birth in ("computed", "mask_used")
+    if origin.in_batch and not (
+        is_computed and origin.moment == "after_forward"
+    ):  # a sampler feeds the model its output
         return "data"
     if origin.moment == "constructor":
         return "init"
@@ -101,7 +108,8 @@ def _phase(origin: Origin, harm: Harm) -> Phase:
         return "init" if origin.in_parameter or harm.kind in STATE or origin.birth == "unwritten" else "data"
     if harm.kind in ("parameter", "optimizer state") or (harm.kind, origin.moment) == ("gradient", "after_backward"):
         return "optimizer"
-    return "forward" if origin.moment == "after_forward" and origin.birth not in ("imported", "unseen") else "data"
+    in_the_step = is_computed or (origin.moment == "after_forward" and origin.birth not in ("imported", "unseen"))
+    return "forward" if in_the_step else "data"
 
 
 def _path(trail: Trail, origin: Origin, harm: Harm, names: Names) -> list[Hop]:

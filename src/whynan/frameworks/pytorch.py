@@ -46,9 +46,12 @@ class _Adapter:
         supervisor = self._supervisor
         if not supervisor.listening or supervisor.framework_steps or threading.get_ident() != self._thread:
             return False
-        if optimizer is None or not self._optimizers:
-            return internals.graph_task() < 0
-        return any(innermost(known) is innermost(optimizer) for known in self._optimizers)
+        ours = optimizer is None or not self._optimizers
+        ours = ours or any(innermost(known) is innermost(optimizer) for known in self._optimizers)
+        if ours and internals.graph_task() >= 0:
+            supervisor.context.has_optimizer = False  # it steps inside backward: go by backward passes
+            return False
+        return ours
 
     def _describe(self, optimizer: Any, scaler: Any = None) -> Update:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
@@ -77,6 +80,8 @@ class _Adapter:
 
     def _finish(self, applied: bool | None = None) -> None:
         update, self._update = self._update, None
+        if update is not None and self._dropped:
+            _return_zeros(update)
         if update is not None:
             self._supervisor.harmless(self._supervisor.after_update, update, applied)
 
@@ -181,6 +186,13 @@ def _layers(optimizer: Any) -> list[Any]:
 def _clear_gradients(update: Update) -> None:
     for parameter in update.owners:
         parameter.grad = None
+
+
+def _return_zeros(update: Update) -> None:
+    """The program may go on to use the gradients that a skip took away."""
+    with torch.no_grad():
+        for parameter, gradient in zip(update.owners, update.gradients, strict=True):
+            parameter.grad = gradient.zero_()
 
 
 def _is_below(frame: FrameType | None, outer: int) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -49,9 +50,10 @@ class Checkup:
         self._overflows = Overflows()
         self._repeats: _Repeats | None = None
 
-    def before(self, update: Update) -> Decision:
+    def before(self, update: Update, when_read: Callable[[], None]) -> Decision:
         context = self._context
         signs, own_loss = read_signs(context, self._state, update), context.step.bad_loss is not None
+        when_read()
         mine = signs.pattern, signs.spoiled, signs.overflow, own_loss, signs.skips, signs.sent_look
         harmed, spoiled, overflow, bad_loss, skips, sent = context.ranks.highest(*mine, patience=STEP_PATIENCE)
         look = Look(sent if sent and overflow in (Look.ROUTINE, Look.BLIND) else overflow)
@@ -76,6 +78,8 @@ class Checkup:
         inquiry = self._context.inquiry(harm, alone=False, judged=set(map(id, update.owners)))
         inquiry.replay.gaps.update(update.unreplayed)
         inquiry.sharded_gradients = update.sharded
+        if harm is not None and harm.kind == "buffer":
+            inquiry.replay.gaps.add("what changed the buffer outside the step's own model calls")
         stamp = self._context.step.gradients
         if harm is not None and harm.kind == "gradient" and stamp is not None and stamp.was_changed():
             inquiry.replay.gaps.add("what was done to the gradients between backward and the update")
@@ -104,7 +108,7 @@ class Checkup:
     def _unless_harmless(self, local: Diagnosis | None, harm: Harm | None) -> Diagnosis | None:
         if local is None or harm is None:
             return local
-        if harm.kind == "buffer" and local.origin is None and harm.tensor is not None:
+        if harm.kind == "buffer" and local.origin is None and not harm.census.nan:
             self._state.accept_buffer(harm)
             return None
         scaled_too_far = local.finding.cause == "loss_scale" and harm.kind == "loss"

@@ -13,7 +13,7 @@ from whynan import internals
 from whynan.errors import InputError
 from whynan.findings import Source, serial
 from whynan.guard.ambient import Randomness
-from whynan.guard.recording import BackwardEntry, CallEntry, Entry, Held, Inner, OpEntry, Result
+from whynan.guard.recording import DISCARDED, BackwardEntry, CallEntry, Entry, Held, Inner, OpEntry, Result
 from whynan.tracing.names import tidy, unwrapped
 from whynan.tracing.sites import Site
 
@@ -40,7 +40,7 @@ class Encoder:
         encoded = []
         try:
             for entry in entries:
-                encoded.append(self._entry(entry))
+                encoded.append(None if entry is DISCARDED else self._entry(entry))
         except _Unsavable as obstacle:
             return encoded, f"the step uses {obstacle}, which an incident cannot hold"
         return encoded, None
@@ -121,7 +121,7 @@ class Decoder:
 
     def entries(self, data: Sequence[Any]) -> list[Entry]:
         try:
-            return [self._entry(entry) for entry in data]
+            return [DISCARDED if entry is None else self._entry(entry) for entry in data]
         except InputError:
             raise
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:

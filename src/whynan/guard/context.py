@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
@@ -14,12 +15,13 @@ from whynan import internals
 from whynan.diagnosis.case import Harm, Setting
 from whynan.diagnosis.explain import Diagnosis, explain
 from whynan.findings import Finding, Report
-from whynan.guard import ledger, notes
+from whynan.guard import notes
 from whynan.guard.forecast import Peaks
 from whynan.guard.gauges import Gauges
 from whynan.guard.inquiry import Inquiry
 from whynan.guard.inventory import Inventory
 from whynan.guard.journal import Journal
+from whynan.guard.ledger import Point
 from whynan.guard.options import Options
 from whynan.guard.pipeline import NO_REPLAY, Stage
 from whynan.guard.ranks import Ranks
@@ -31,6 +33,8 @@ from whynan.guard.step import Step
 from whynan.guard.update import setting_of
 from whynan.tracing.names import Names
 from whynan.tracing.tracer import Tracer
+
+_MOST_CURVES, _CURVE_LENGTH = 16, 128
 
 
 class Context:
@@ -59,6 +63,8 @@ class Context:
         self.peaks = Peaks(self.gauges)
         self.ruined = False  # under `continue`, the state is spoiled and every later step would fail
         self.stopped: BaseException | None = None
+        self.curves: dict[int, deque[Point]] = {}
+        self._last_curve = 0
         self._stop, self._on_fault = stop, on_fault
 
     def start_tracing(self) -> None:
@@ -78,12 +84,23 @@ class Context:
     def names(self) -> Names:
         return Names(self.given)
 
+    def curve(self) -> deque[Point]:
+        """The latest steps of the loop that is running. A GAN has two such loops, and a sweep has many."""
+        key = self._last_curve = self.step.curve or self._last_curve
+        if key not in self.curves and len(self.curves) >= _MOST_CURVES:
+            del self.curves[next(iter(self.curves))]
+        return self.curves.setdefault(key, deque(maxlen=_CURVE_LENGTH))
+
+    def let_go(self) -> None:
+        """Drop every model and tensor, as the report may be kept for long."""
+        self.given, self.step, self.inventory = (), Step(), Inventory()
+        self.recorder.release()
+
     def setting(self, steps_ago: int = 0) -> Setting:
         optimizer = self.optimizer()
-        recent = ledger.recent(self.journal.ledger)
         return Setting(
             step=max(self.journal.ledger.attempted - steps_ago, 0),
-            losses=[point.loss for point in recent if point.loss is not None and math.isfinite(point.loss)],
+            losses=[point.loss for point in self.curve() if point.loss is not None and math.isfinite(point.loss)],
             loss_scale=self.step.loss_scale(),
             dynamic_scale=self.step.scaling.dynamic,
             optimizer=None if optimizer is None else type(optimizer).__name__,

@@ -90,6 +90,10 @@ class Peaks:
         self._warned.add(module)
         return _near_limit(names().module(module), level, left)
 
+    def forget(self) -> None:
+        """Drop this step's samples: it failed, and its own finding says more."""
+        self._pending = []
+
     def ranges(self, names: Names) -> list[LayerRange]:
         named = ((names.module(module), level) for module, level in self._levels.items())
         return [LayerRange(name, dtype_name(level.dtype), level.peak) for name, level in named if name]
@@ -125,7 +129,7 @@ def runaways(points: Sequence[Point]) -> Iterator[Finding]:
         first, last = getattr(points[0], field), getattr(points[-1], field)
         if last is None or not abs(last) > factor * abs(first if first and math.isfinite(first) else 0.0):
             continue
-        values = [value for point in points if (value := getattr(point, field)) is not None and math.isfinite(value)]
+        values = [value for point in points if (value := getattr(point, field)) and math.isfinite(value)]
         grown = growth(values)
         if len(grown) > 2 and min(map(abs, values[-3:])) > factor * max(abs(grown[0]), abs(values[0])):
             yield Finding(
@@ -179,7 +183,7 @@ class Movement:
         self._still = self._still + 1 if changed.value < 0.02 or relative.value < 1e-7 else 0
         losses = [point.loss for point in points if point.loss is not None]
         improved = len(losses) > 5 and statistics.median(losses[-3:]) < 0.7 * min(losses[:3])
-        if self._still != 2 or improved or not points[-1].grad_norm:
+        if self._still != 2 or improved or not points or not points[-1].grad_norm:
             return None
         return Finding(
             "warning",
@@ -204,7 +208,7 @@ def half_state(optimizer: Any) -> Finding | None:
     return Finding(
         "warning",
         "half_optimizer",
-        f"{type(optimizer).__name__} trains {dtype_name(dtype)} weights and keeps such state, where {risk}.",
+        f"{type(optimizer).__name__} trains {dtype_name(dtype)} weights and keeps its averages in that dtype: {risk}.",
         phase="optimizer",
         dtype=dtype_name(dtype),
         evidence={"sign": "state"},

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from whynan.guard.supervisor import Supervisor
 
 _is_compiling = torch.compiler.is_dynamo_compiling
+_threads: list[int] = []  # in which a supervisor is running
 
 
 class Hooks:
@@ -38,6 +39,10 @@ class Hooks:
         stack.enter_context(internals.around_backward(self._around_backward))
         stack.enter_context(when_imported("torch._dynamo", lambda: stack.enter_context(compiled_calls())))
         stack.enter_context(patched(nn.Module, "load_state_dict", self._around_load))
+        stack.enter_context(patched(nn.Module, "state_dict", self._around_export))
+        stack.enter_context(patched(torch.Tensor, "register_hook", self._around_tensor_hook))
+        _threads.append(self._thread)
+        stack.callback(_threads.remove, self._thread)
         stack.enter_context(patched(torch.optim.Optimizer, "load_state_dict", self._around_load))
 
     def _before_compiled_code(self) -> None:
@@ -103,8 +108,24 @@ class Hooks:
 
     def _notice_other_thread(self) -> None:
         supervisor = self._supervisor
-        if threading.get_ident() != self._thread and internals.graph_task() < 0 and not supervisor.context.given:
+        if supervisor.listening and threading.get_ident() not in _threads and internals.graph_task() < 0:
             supervisor.journal.missed("training ran in another thread, which whynan does not follow")
+
+    def _around_export(self, export: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if not (_is_compiling() or kwargs.get("prefix") or self._passing or self._is_idle()):
+                self._harmless(self._passes.before_export, module)
+            return export(module, *args, **kwargs)
+
+        return watched
+
+    def _around_tensor_hook(self, register: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(tensor: torch.Tensor, hook: Any) -> Any:
+            if not (_is_compiling() or self._passing or self._is_idle()) and not tensor.is_leaf:
+                self._harmless(self._passes.on_tensor_hook)
+            return register(tensor, hook)
+
+        return watched
 
     def _around_load(self, load: Callable[..., Any]) -> Callable[..., Any]:
         def watched(owner: Any, /, *args: Any, **kwargs: Any) -> Any:

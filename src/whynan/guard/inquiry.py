@@ -64,7 +64,7 @@ class Inquiry:
             self.failure = outcome
             routine = self.setting.dynamic_scale and is_routine(first_accident(outcome.trail.origin))
             if routine and not self.setting.anomaly_mode and harm is not None and harm.kind != "gradient":
-                return self._unlocated(harm, None)
+                return None  # as in a gradient penalty, whose loss is made of scaled gradients
             if outcome.harm.tensor is not None:
                 outcome.harm.name = self.names.tensor(outcome.harm.tensor)
             setting = self.setting = dataclasses.replace(self.setting, replayed=True)

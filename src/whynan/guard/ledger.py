@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -108,10 +108,6 @@ def enter(ledger: Ledger, point: Point, *, applied: bool, nonfinite_loss: bool) 
     if len(points) > _POINTS:
         ledger._stride *= 2
         ledger._points = [max(points[i : i + 2], key=_badness) for i in range(0, len(points), 2)]
-
-
-def recent(ledger: Ledger) -> Sequence[Point]:
-    return ledger._recent
 
 
 def history(ledger: Ledger) -> History | None:

@@ -15,6 +15,7 @@ from whynan import internals
 from whynan.diagnosis.case import Harm
 from whynan.diagnosis.explain import explain
 from whynan.guard.context import Context
+from whynan.guard.discards import settle_discarded
 from whynan.guard.pipeline import NO_REPLAY, Handover, Stage, extremes
 from whynan.guard.recording import CallEntry
 from whynan.guard.settling import Settling
@@ -57,7 +58,7 @@ class Passes:
             return None
         if self.is_conduit(module):
             return None
-        parameter = next(module.parameters(), None) if self._admits(module) else None
+        parameter = next(nn.Module.parameters(module), None) if self._admits(module) else None
         if parameter is None:
             return None
         was_taping = recorder.taping
@@ -65,17 +66,21 @@ class Passes:
         if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
             context.journal.missed("nn.DataParallel runs its replicas in threads, whose ops cannot be traced")
         model = module.module if isinstance(module, _REPLICATORS) else module
-        if not torch.is_grad_enabled() and not recorder.is_in_custom_function(frame):
+        in_step = torch.is_grad_enabled() or recorder.is_in_custom_function(frame)
+        if not context.step.has_buffers and (in_step or model.training):  # batch norm learns without gradients too
+            context.step.has_buffers = True
+            with aside():
+                context.inventory.remember_buffers()
+        if not in_step:
             return ModelCall(recorder.lone_call(model, parameter.device, arguments, frame), False, False, was_taping)
         if not context.step.begun:
             context.step.begun = True
-            with aside():
-                context.inventory.remember_buffers()
             if context.tracer is not None and not self._stepping.in_update:
                 context.tracer.position.in_optimizer = False
-        return ModelCall(
-            recorder.begin_call(model, parameter.device, arguments, frame), True, context.peaks.due, was_taping
-        )
+        entry = recorder.begin_call(model, parameter.device, arguments, frame)
+        if not isinstance(parameter, nn.Parameter) and not isinstance(model, torch.jit.ScriptModule):
+            recorder.recording.broken = "the model was called with weights other than its own"
+        return ModelCall(entry, True, context.peaks.due, was_taping)
 
     def sample(self, module: nn.Module, output: Any) -> None:
         if not internals.in_transform() and internals.graph_task() < 0:
@@ -109,7 +114,7 @@ class Passes:
             gauges = extremes(context.gauges, tensors_in(received)), extremes(context.gauges, activations)
             handover = Handover(*gauges, activations[0].dtype, Site.here())
             bad = next((tensor for tensor in activations if context.tracer and not is_finite(tensor)), None)
-            harm = None if bad is None else Harm("output", census(bad), bad.dtype, handover.site)
+            harm = None if bad is None else Harm("output", census(bad), bad.dtype)
         if bad is not None and harm is not None:
             handover.traced = context.traced(harm, bad)
         context.step.handovers.append(handover)
@@ -135,7 +140,7 @@ class Passes:
             self._state.check_loaded()
             if self._state.found is not None and not context.ranks.several:
                 self._settling.state_now(look_closely=False)
-        self._foreign_call = self._foreign_call or not ours
+        self._foreign_call = self._foreign_call or not (ours or next(nn.Module.parameters(module), None) is None)
         return ours or context.step.begun
 
     def before_backward(self, arguments: Any, site: Site, options: dict[str, bool]) -> bool:
@@ -146,8 +151,10 @@ class Passes:
         if foreign and not step.begun:
             return False
         self.on_training()
+        settle_discarded(context, self._stepping)
         outputs, gradients, _ = arguments
         self._stepping.dropping, step.backward_site = False, site
+        step.curve = hash(tuple(site.frames))
         unscaled, step.unscaled = step.unscaled, None
         scaled, judged = unscaled is None, outputs if unscaled is None else [unscaled]
         context.recorder.add_backward(arguments, site, **options, scales_loss=not scaled)
@@ -188,7 +195,7 @@ class Passes:
             update = Update(None, weights, gradients, lambda: [gradient.zero_() for gradient in gradients], weights)
             self._stepping.before(update)
             self._stepping.after(update, None)
-        elif context.tracer is None:
+        else:
             context.step.gradients = GradientStamp.of(self._state.trained())
         context.recorder.resume()
 
@@ -223,3 +230,15 @@ class Passes:
 
     def after_load(self, owner: Any, before: dict[int, Census], site: Site) -> None:
         self._state.after_load(owner, before, site)
+        self._context.step.has_buffers = self._context.step.begun
+
+    def before_export(self, module: nn.Module) -> None:
+        """A model that is never called, such as a running average, is known by its `state_dict`."""
+        context = self._context
+        if context.journal.ledger.attempted and not context.given and module not in context.inventory.models:
+            with aside():
+                context.inventory.add(module)
+
+    def on_tensor_hook(self) -> None:
+        if self._context.recorder.taping:
+            self._context.recorder.recording.gaps.add("a gradient hook on a tensor outside the model")

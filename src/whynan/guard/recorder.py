@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import enum
 import weakref
 from collections.abc import Callable
@@ -13,7 +15,18 @@ from torch import Tensor, nn
 
 from whynan import internals
 from whynan.guard import ambient
-from whynan.guard.recording import BackwardEntry, CallEntry, Entry, Held, Inner, OpEntry, Recording, Result, mapped
+from whynan.guard.recording import (
+    DISCARDED,
+    BackwardEntry,
+    CallEntry,
+    Entry,
+    Held,
+    Inner,
+    OpEntry,
+    Recording,
+    Result,
+    mapped,
+)
 from whynan.numerics import HALF, address, aside, tensors_in
 from whynan.tracing import custom
 from whynan.tracing.invocation import Invocation
@@ -47,12 +60,15 @@ class Recorder(internals.Observer):
         self._applying: FrameType | None = None
         # Python's and NumPy's generators are slow to save, so that is done only for a model that draws from them.
         self._draws: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self.recording = Recording()
+        self._results: dict[int, tuple[weakref.ref[Tensor], Result]] = {}
         self.reset()
 
     def reset(self) -> None:
+        # One optimizer's step may end in the middle of another's graph, as in a GAN.
+        self._earlier, self._carried = (self.recording.entries, self._results), dict[int, int]()
         self.recording = Recording(broken=self._gave_up)
-        self.finished = False
-        self._results: dict[int, tuple[weakref.ref[Tensor], Result]] = {}
+        self.finished, self._results = False, {}
         self._held: dict[int, tuple[weakref.ref[Tensor] | None, Held]] = {}
         self._applied: dict[int, int] = {}
         self._bytes = 0
@@ -67,7 +83,14 @@ class Recorder(internals.Observer):
     def release(self) -> None:
         """Let go of a finished step's inputs."""
         self.reset()
-        self.finished = True
+        self.finished, self._earlier = True, ([], {})
+
+    def discard(self) -> None:
+        """Forget everything up to the last backward pass, whose gradients the program has thrown away."""
+        entries = self.recording.entries
+        last = max((number for number, entry in enumerate(entries) if isinstance(entry, BackwardEntry)), default=-1)
+        entries[: last + 1] = [DISCARDED] * (last + 1)
+        self._held, self._bytes = {}, 0
 
     def start_early(self) -> None:
         """Tape from now, in case the first step computes with parameters before it calls a model."""
@@ -126,6 +149,7 @@ class Recorder(internals.Observer):
     def end_call(self, entry: CallEntry, output: Any) -> None:
         entry.nodes = range(entry.nodes.start, internals.next_sequence_number())
         entry.widened = bool(entry.autocast) and all(tensor.dtype not in HALF for tensor in tensors_in(output))
+        entry.settings = {name: value for name, value in vars(entry.callee).items() if type(value) is float}
         if entry.randomness and entry.callee not in self._draws:
             self._draws[entry.callee] = entry.randomness.drew_outside_torch()
         self._note_results(output)
@@ -145,6 +169,8 @@ class Recorder(internals.Observer):
     @internals.never_compiled(nor_callees=True)
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = described(func), kwargs or {}
+        if internals.is_faked() or (op.role is Role.COMPOSITE and internals.has_subclass(types)):
+            return func(*args, **kwargs)
         if op.role is Role.COMPOSITE:
             return internals.run_composite(func, args, kwargs)
         taped = False
@@ -165,7 +191,12 @@ class Recorder(internals.Observer):
         return result
 
     def _tape(self, op: Op, args: Any, kwargs: Any, frame: FrameType) -> bool:
-        if op.role is Role.EXPORT or op.overload.namespace == "profiler" or torch.is_inference_mode_enabled():
+        if (
+            op.role is Role.EXPORT
+            or op.is_query
+            or op.overload.namespace == "profiler"
+            or torch.is_inference_mode_enabled()
+        ):
             return False
         if not torch.is_grad_enabled() and self._within_custom_function(frame):
             return False
@@ -269,11 +300,25 @@ class Recorder(internals.Observer):
         for index, entry in enumerate(self.recording.entries):
             if isinstance(entry, CallEntry) and number in entry.nodes:
                 return Inner(index, number - entry.nodes.start, tensor.output_nr, tuple(tensor.shape))
+        earlier = self._earlier[1].get(id(tensor))
+        if earlier is not None and earlier[0]() is tensor:
+            return self._carry(earlier[1])
         if "Compiled" in type(tensor.grad_fn).__name__:
             self.give_up("the loss is compiled")
         self.recording.gaps.add("a part of the graph that was computed outside the step's model calls")
         self._needs_early = True
         return None
+
+    def _carry(self, leaf: Any) -> Any:
+        """Take an entry of the last step into this one, with those that it depends on."""
+        if not isinstance(leaf, (Result, Inner)):
+            return leaf
+        if leaf.entry not in self._carried:
+            entry = copy.copy(self._earlier[0][leaf.entry])
+            entry.arguments = mapped(self._carry, entry.arguments)
+            self._carried[leaf.entry] = len(self.recording.entries)
+            self.recording.entries.append(entry)
+        return dataclasses.replace(leaf, entry=self._carried[leaf.entry])
 
     def _hold(self, tensor: Tensor) -> Held:
         known = self._held.get(id(tensor))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+from collections import UserDict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
@@ -51,6 +53,9 @@ class Entry:
     randomness: Randomness | None = None
 
 
+DISCARDED = Entry((), Site([], None))  # takes the place of an entry, so that the others keep their numbers
+
+
 @dataclass(slots=True, kw_only=True)
 class OpEntry(Entry):
     op: Any
@@ -64,6 +69,7 @@ class CallEntry(Entry):
     autocast: torch.dtype | None = None
     training: bool = True
     nodes: range = range(0)
+    settings: dict[str, float] = field(default_factory=dict)  # such as a temperature, which a script may change
     widened: bool = False  # no output was in half precision, which may be a wrapper's doing
 
 
@@ -110,16 +116,21 @@ def mapped(change: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _rebuilt(change: Callable[[Any], Any], value: Any) -> Any:
-    rebuilt = copy.copy(value)
-    if isinstance(value, Mapping):
-        if not hasattr(value, "__setitem__") or rebuilt is value:
-            return {key: mapped(change, item) for key, item in value.items()}
-        for key, item in value.items():
-            rebuilt[key] = mapped(change, item)
-    else:
+    if not isinstance(value, Mapping):
+        rebuilt = copy.copy(value)
         for part in fields(value):
             object.__setattr__(rebuilt, part.name, mapped(change, getattr(value, part.name, None)))
-    return rebuilt
+        return rebuilt
+    items = {key: mapped(change, item) for key, item in value.items()}
+    # A copy of any other mapping might share its contents with the user's.
+    if isinstance(value, (dict, UserDict)):
+        with suppress(Exception):
+            rebuilt = copy.copy(value)
+            if rebuilt is not value:
+                for key, item in items.items():
+                    rebuilt[key] = item
+                return rebuilt
+    return items
 
 
 def leaves(value: Any) -> list[Any]:

@@ -36,10 +36,16 @@ def replay_incident(folder: Path, build: Callable[[Sequence[SavedModel]], Sequen
     replay = Replay(Recording(device, entries, set(manifest.gaps)))
     inquiry = Inquiry(replay, _setting(manifest), Names(models), Ranks(lambda _: None).alone())
     original = next(iter(saved.findings), None)
+    if original is not None and original.phase in ("init", "optimizer"):
+        return _as_saved(saved, "A replay starts after loading and ends before the update")
     diagnosis = inquiry.by_replay(1.0 if original and original.cause == "loss_scale" else inquiry.setting.unscaling)
     report = Report(history=saved.history, ranges=saved.ranges)
+    if diagnosis is not None and diagnosis.origin is not None and diagnosis.origin.birth in ("imported", "unseen"):
+        return _as_saved(saved, "The step fails again, on a value that was made before the saved part of it")
     if diagnosis is not None:
         inquiry.prove(diagnosis)
+        if original is not None and (folder / "plan.json").is_file():
+            diagnosis.finding.fixes[:0] = original.fixes[:1]
         diagnosis.finding.rank = original.rank if original else None
         report.findings.append(diagnosis.finding)
     elif inquiry.obstacle or manifest.incomplete or replay.gaps:
@@ -50,9 +56,14 @@ def replay_incident(folder: Path, build: Callable[[Sequence[SavedModel]], Sequen
     return report
 
 
+def _as_saved(saved: Report, reason: str) -> Report:
+    for finding in saved.findings:
+        finding.severity = "error"
+        finding.summary += f" ({reason}, so this is the finding as it was saved.)"
+    return Report(saved.findings, history=saved.history)
+
+
 def _passed(original: Finding | None, device: torch.device) -> Finding:
-    if original is not None and original.phase in ("init", "optimizer"):
-        return original  # a replay ends before the update
     summary = f"The saved step passes here, on {device.type}. Suspect a race, a kernel or the hardware where it failed."
     return Finding("warning", "transient", summary, step=original.step if original else None)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +16,7 @@ from whynan.diagnosis.case import Harm, HarmKind
 from whynan.diagnosis.experiments import CannotRun, Change
 from whynan.guard import ambient, variation
 from whynan.guard.recording import (
+    DISCARDED,
     BackwardEntry,
     CallEntry,
     Entry,
@@ -28,7 +29,7 @@ from whynan.guard.recording import (
     mapped,
 )
 from whynan.guard.sandbox import Sandbox, is_sharded, precision_of
-from whynan.numerics import HALF, aside, census, is_finite, tensors_in
+from whynan.numerics import HALF, aside, census, is_borrowed, is_finite, tensors_in
 from whynan.tracing.tracer import Tracer
 from whynan.tracing.trail import Trail, blame_order
 
@@ -73,15 +74,26 @@ class Replay:
         with self.running(together) as sandbox, ExitStack() as stack:
             run = _Run(self, sandbox, change)
             if step is not None:
-                run.tracer = Tracer(run.faults.append, step)
-                run.tracer.scaled_backward = True
-                run.tracer.position.moment = "before_forward"
-                run.tracer.start()
-                stack.callback(run.tracer.stop)
+                stack.callback(run.start_tracing(step).stop)
             failure = run.to_first_harm()
         if run.faults:
             raise CannotRun(f"tracing it failed: {run.faults[0]!r}")
         return failure
+
+    def trails_at_the_end(self, step: int, in_hand: Callable[[Exception], Iterable[Tensor]]) -> list[Trail | None]:
+        """Trace a step that never finished. If it raises again, `in_hand` finds the tensors that it raised over."""
+        with self.running(together=False) as sandbox, ExitStack() as stack:
+            run = _Run(self, sandbox, Change())
+            tracer = run.start_tracing(step)
+            stack.callback(tracer.stop)
+            try:
+                failure = run.to_first_harm(keep_results=True)
+            except CannotRun:
+                raise
+            except Exception as error:
+                return [tracer.trail_of(tensor) for tensor in in_hand(error)]
+            results = (tensor for values in run.results.values() for tensor in values)
+            return [failure.trail] if failure else [tracer.trail_of(tensor) for tensor in results]
 
     @contextmanager
     def losses(self, last_entry: int) -> Iterator[Callable[[torch.dtype | None], Tensor]]:
@@ -132,14 +144,27 @@ class _Run:
         widened = set(map(id, change.in_float32.modules())) if change.in_float32 else set()
         sandbox.stand_in(lambda m, t: precision_of(t, torch.float32 if id(m) in widened else change.precision))
 
-    def to_first_harm(self) -> Failure | None:
+    def start_tracing(self, step: int) -> Tracer:
+        self.tracer = tracer = Tracer(self.faults.append, step)
+        tracer.scaled_backward, tracer.position.moment = True, "before_forward"
+        tracer.start()
+        return tracer
+
+    def to_first_harm(self, keep_results: bool = False) -> Failure | None:
         with self._changed():
             for number, entry in enumerate(self.entries):
                 failure = self._backward(number, entry) if isinstance(entry, BackwardEntry) else self._forward(number)
                 if failure is not None:
                     return failure
-                self._release(number)
+                if not keep_results:
+                    self._release(number)
+        if any(real.grad is not None and stand_in.grad is None for real, stand_in in self._judged()):
+            self.replay.gaps.add("gradients that did not come from a plain backward pass")
         return self._bad_buffer()
+
+    def _judged(self) -> Iterator[tuple[Tensor, Tensor]]:
+        judged = self.replay.judged
+        return (pair for pair in self.sandbox.parameters if not judged or id(pair[0]) in judged)
 
     def to_loss(self, last: int) -> Tensor:
         with self._changed():
@@ -168,6 +193,8 @@ class _Run:
 
     def _forward(self, number: int) -> Failure | None:
         entry = self.entries[number]
+        if entry is DISCARDED:
+            return None
         args, kwargs = self._resolve(entry)
         if entry.randomness is not None:
             entry.randomness.restore(self.device)
@@ -188,6 +215,8 @@ class _Run:
         callee = entry.callee
         if isinstance(callee, nn.Module) and callee.training != entry.training:
             callee.train(entry.training)
+        for name, value in entry.settings.items():
+            setattr(callee, name, value)
         first = internals.next_sequence_number()
 
         def keep_inner(result: Any) -> None:
@@ -226,9 +255,8 @@ class _Run:
         if outputs:
             torch.autograd.backward(outputs, gradients, entry.retain_graph, entry.create_graph, inputs=inputs or None)
         failures = []
-        for real, stand_in in self.sandbox.parameters:
-            matters = stand_in.grad is not None and (not self.replay.judged or id(real) in self.replay.judged)
-            if matters and (failure := self._first_bad("gradient", list(tensors_in(stand_in.grad)), number)):
+        for real, stand_in in self._judged():
+            if failure := self._first_bad("gradient", list(tensors_in(stand_in.grad)), number):
                 failure.harm.tensor = real
                 failures.append(failure)
                 if self.tracer is None:
@@ -293,6 +321,8 @@ class _Run:
             raise CannotRun("NaN comes from a part of the graph that was computed outside the step's model calls")
         if internals.version(tensor) != held.version:
             self.replay.gaps.add("an input that was changed in place after the step had read it")
+        if is_borrowed(tensor):
+            self.replay.gaps.add("an input in NumPy's memory, which may have been overwritten since")
         with torch.no_grad(), ExitStack() as stack:
             if self.tracer is not None and self.tracer.pause():
                 stack.callback(self.tracer.resume)

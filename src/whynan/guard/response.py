@@ -58,6 +58,8 @@ class Response:
         repaired = wants_plan and self._apply_everywhere(inquiry, plan)
         gets_past = not spoiled and (policy == "skip" or repaired)
         finding.severity = "warning" if gets_past else "error"
+        if policy == "repair" and not (spoiled or wants_plan or repeat):
+            finding.summary += " A plan repairs only a float16 overflow in the forward pass, so the run stops."
         if mine and (not repeat or plan):
             self._save(inquiry, finding, plan, repaired)
         if inquiry.ranks.several and not repeat:

@@ -124,7 +124,7 @@ class Sandbox(internals.Observer):
     @internals.never_compiled(nor_callees=True)
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = described(func), kwargs or {}
-        if op.role is Role.COMPOSITE:
+        if op.role is Role.COMPOSITE and not internals.has_subclass(types):
             with self.inserted():
                 return internals.run_composite(func, args, kwargs)
         if involves_other_ranks(op) and not self._together and not internals.is_among_one_rank(args):
@@ -146,6 +146,9 @@ class Sandbox(internals.Observer):
         return result
 
     def _restore_attributes(self, saved: list[tuple[nn.Module, dict[str, tuple[Any, Any]]]]) -> None:
+        for module, parameters, buffers in self._originals:  # TorchScript keeps these outside a module's attributes
+            internals.own_parameters(module).update({} if self.sharded else parameters)
+            internals.own_buffers(module).update(buffers)
         for module, attributes in saved:
             now = vars(module)
             for name, (value, contents) in attributes.items():

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from whynan.diagnosis.case import Harm, is_routine
 from whynan.diagnosis.explain import Diagnosis
+from whynan.findings import Finding
 from whynan.guard.context import Context
 from whynan.guard.outputs import Outputs
 from whynan.guard.state import StateChecks
 from whynan.numerics import aside, census, is_finite
+
+_ENOUGH_TO_LEARN = 5  # steps; fewer may all be a loss scaler's warm-up
 
 
 class Settling:
@@ -68,12 +71,19 @@ class Settling:
         self.read_outputs()
         if context.stopped is not None or context.ruined:
             return
+        self._nothing_applied()
         loss = context.step.bad_loss
         if loss is not None and not loss.routine:
             inquiry = context.inquiry(loss.harm, alone=True)
             context.respond(inquiry, context.step.found or inquiry.by_replay(), spoiled=True)
         elif self.state_now(look_closely=True, may_raise=False) and not context.optimizers:
             self._unapplied_gradient()
+
+    def _nothing_applied(self) -> None:
+        ledger = self._context.journal.ledger
+        if ledger.attempted >= _ENOUGH_TO_LEARN and not ledger.applied and not self._context.journal.errors:
+            summary = f"All {ledger.attempted:,} steps were skipped, so the weights have not changed."
+            self._context.journal.add_once(Finding("warning", "no_learning", summary), tell=False)
 
     def _bad_buffer(self) -> Diagnosis | None:
         buffer = self._state.bad_buffer()

@@ -23,12 +23,13 @@ from whynan.tracing.sites import Site
 # A tensor's kind, the parameter or buffer that names it, and its values.
 Piece = tuple[HarmKind, torch.Tensor, torch.Tensor]
 STATE_EVERY = 100
+_CHANGED = "was changed between steps"
 
 
 def state_of(owner: Any) -> Iterator[Piece]:
     """The tensors of a model, or the state of an optimizer."""
     if isinstance(owner, nn.Module):
-        yield from (("parameter", p, own_part(p)) for p in owner.parameters() if not nn.parameter.is_lazy(p))
+        yield from (("parameter", p, own_part(p)) for p in nn.Module.parameters(owner) if not nn.parameter.is_lazy(p))
         yield from (("buffer", b, b) for b in nn.Module.buffers(owner) if not nn.parameter.is_lazy(b))
     else:
         yield from (("optimizer state", parameter, values) for parameter, values in optimizer_state(owner))
@@ -79,7 +80,8 @@ class StateChecks:
         elif harm.kind == "buffer":
             accepted = not origin or not counted.nan or origin.birth in ("constant", "imported")
         else:
-            accepted = is_mask and not (origin and origin.birth == "computed" and origin.op != "log")
+            is_bound = not counted.nan and harm.kind == "parameter" and not values.requires_grad
+            accepted = (is_mask or is_bound) and not (origin and origin.birth == "computed" and origin.op != "log")
         if accepted and self.found is None:
             with aside():
                 self._context.inventory.tolerate(values)
@@ -105,11 +107,13 @@ class StateChecks:
                 if is_finite(values):
                     continue
                 counted, earlier = census(values), before.get(number, Census(0))
-                is_mask = counted.bad == counted.negative_inf and (kind == "buffer" or earlier.negative_inf)
-                is_sentinel = kind == "buffer" and earlier.bad and (earlier.nan or not counted.nan)
+                as_before = earlier.bad and (earlier.nan if counted.nan else kind == "buffer" or earlier == counted)
+                is_mask = counted.bad == counted.negative_inf and kind != "optimizer state"
+                is_sentinel = kind == "buffer" and counted.positive_inf == counted.size
+                deliberate = as_before or (kind == "buffer" and (is_mask or is_sentinel))
                 if tracer:
-                    tracer.adopt(values, "constant" if is_mask or is_sentinel else "loaded", "load_state_dict")
-                if is_mask or is_sentinel:
+                    tracer.adopt(values, "constant" if deliberate else "loaded", "load_state_dict")
+                if deliberate or is_mask:  # a weight of -inf may be a mask, and is reported only if it does harm
                     self._context.inventory.tolerate(values)
                 else:
                     self._loaded.append(_Loaded(kind, weakref.ref(name), weakref.ref(values), site))
@@ -153,7 +157,7 @@ class StateChecks:
                     self._note(harm, values, None, steps_ago=1)
                 elif not self._is_deliberate(harm, values):
                     by_hand = not (how or self._context.has_optimizer)
-                    self._note(harm, values, how or "was changed between steps", steps_ago=by_hand)
+                    self._note(harm, values, how or _CHANGED, steps_ago=by_hand)
         found, self.found = self.found, None
         return found
 
@@ -226,3 +230,6 @@ class StateChecks:
             self.found = Diagnosis(symptoms.spoiled_by_update(harm, context.setting(steps_ago)))
         else:
             self.found = Diagnosis(symptoms.poisoned(harm, context.journal.ledger.attempted, how))
+            if how == _CHANGED:
+                self.found.finding.phase = None
+                self.found.finding.cause = "unknown" if context.journal.unseen else "poisoned_state"

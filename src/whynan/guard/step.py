@@ -44,11 +44,25 @@ class GradientStamp:
 
     gradient: weakref.ref[torch.Tensor]
     version: int
+    weight: weakref.ref[torch.Tensor]
+    weight_version: int
 
     @classmethod
     def of(cls, parameters: Iterable[torch.Tensor]) -> GradientStamp | None:
-        gradient = next((parameter.grad for parameter in parameters if parameter.grad is not None), None)
-        return None if gradient is None else cls(weakref.ref(gradient), internals.version(gradient))
+        weight = next((parameter for parameter in parameters if parameter.grad is not None), None)
+        if weight is None or weight.grad is None:
+            return None
+        return cls(
+            weakref.ref(weight.grad), internals.version(weight.grad), weakref.ref(weight), internals.version(weight)
+        )
+
+    def was_cleared(self) -> bool:
+        weight = self.weight()
+        return weight is not None and weight.grad is None
+
+    def weight_was_written(self) -> bool:
+        weight = self.weight()
+        return weight is not None and internals.version(weight) != self.weight_version
 
     def was_changed(self) -> bool:
         gradient = self.gradient()
@@ -67,6 +81,9 @@ class Step:
     found: Diagnosis | None = None
     leaves: list[torch.Tensor] = field(default_factory=list)  # what backward reached, while no optimizer is known
     begun: bool = False
+    has_buffers: bool = False
+    discards: int = 0
+    curve: int = 0  # tells the losses of different training loops apart
     unscaled: torch.Tensor | None = None
     handovers: list[Handover] = field(default_factory=list)
 

@@ -30,6 +30,7 @@ class Stepping:
         self._checkup = Checkup(context, state)
         self._movement = forecast.Movement(context.gauges)
         self._decision: Decision | None = None
+        self._dropped_by: set[int] = set()
         self._trace_until = 0
 
     @property
@@ -43,14 +44,15 @@ class Stepping:
 
     def before(self, update: Update) -> None:
         context = self._context
+        self.dropping = self.dropping and id(update.optimizer) not in self._dropped_by
+        self._dropped_by = {*self._dropped_by, id(update.optimizer)} if self.dropping else {id(update.optimizer)}
         if self.dropping:
             self._decision = self._not_applied()
             update.drop()
             return
         if update.scaling is not UNSCALED:
             context.step.scaling = update.scaling
-        self._decision = decision = self._checkup.before(update)
-        self._settling.outputs.review()
+        self._decision = decision = self._checkup.before(update, self._settling.outputs.review)
         if decision.finding is not None and context.options.on_failure != "continue":
             decision.outcome.applied, self.dropping = False, True
             with aside():
@@ -103,6 +105,10 @@ class Stepping:
             context.journal.ledger, outcome.point, applied=outcome.applied, nonfinite_loss=outcome.nonfinite_loss
         )
         context.response.note_step(self.dropping)
+        if decision.finding is not None:
+            context.peaks.forget()
+        if outcome.applied or (decision.finding is None and not self.dropping):
+            context.curve().append(outcome.point)
         self._warn_early(outcome.point.step)
         self._decision, context.step = None, Step()
         attempted = context.journal.ledger.attempted
@@ -129,11 +135,11 @@ class Stepping:
         context = self._context
         if context.ruined:
             return
-        points = ledger.recent(context.journal.ledger)
+        points = context.curve()
         for finding in (
             context.peaks.review(step, context.names),
             self._movement.review(points),
-            *forecast.runaways(points),
+            *(forecast.runaways(points) if points else ()),
         ):
             if finding is not None:
                 finding.rank = context.ranks.rank
@@ -155,6 +161,9 @@ class Stepping:
         if found is None or found.origin is None or (found.origin.deliberate and not harm.census.nan):
             return
         undo()
+        found.finding.summary += (
+            " That write was taken back; weights that the update had finished keep their new values."
+        )
         inquiry = context.inquiry(harm, alone=True)
         if self.in_update:
             self.abort()

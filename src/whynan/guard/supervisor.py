@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from whynan.errors import InputError, NumericalError
 from whynan.findings import Finding, Report, serial
-from whynan.guard import forecast
+from whynan.guard import crash, forecast
 from whynan.guard.context import Context
 from whynan.guard.hooks import Hooks
 from whynan.guard.options import Options
@@ -75,12 +75,20 @@ class Supervisor:
         finally:
             self.listening = False
             self.installed.close()
-            context.recorder.reset()
+            context.let_go()
             context.ranks.abandon()
         harms = [error.evidence.get("harm") for error in self.journal.errors[known:]]
         stops = any(context.options.trace or harm != "output" for harm in harms)
         if stops and not failing and context.options.on_failure != "continue":
             context.halt()
+
+    def explain_crash(self, error: BaseException) -> None:
+        """Call before `close`, with an exception of the program's own."""
+        self.context.recorder.pause()
+        if not isinstance(error, KeyboardInterrupt) and error is not self.context.stopped and not self.journal.errors:
+            finding = self.harmless(crash.behind, error, self.context)
+            if finding is not None:
+                self.journal.add_once(finding, tell=True)
 
     def report(self) -> Report:
         if not self._stepping.in_update:
@@ -132,6 +140,8 @@ class Supervisor:
             return
         context.has_optimizer, context.optimizer = True, weakref.ref(optimizer)
         if optimizer not in context.optimizers:
+            if context.step.curve in context.curves:  # the same loop, with a new optimizer: a new run
+                context.curve().clear()
             context.optimizers.add(optimizer)
             self._state.leaves = []
             weights = [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]

@@ -53,6 +53,10 @@ class Attendance:
             self._plan = Plan.load(self._orders.plan)
         self._waiting.enter_context(when_imported("torch", self._attach))
 
+    def explain_crash(self, error: BaseException) -> None:
+        if self._supervisor is not None:
+            self._supervisor.explain_crash(error)
+
     def end(self, *, failing: bool) -> Report:
         self._waiting.close()
         if self._supervisor is None:

@@ -39,6 +39,8 @@ def run_script(script: Script, orders: Orders) -> Ending:
         error = without_own_frames(raised)
     if isinstance(error, SystemExit) and not error.code:
         error = None
+    if error is not None:
+        attendance.explain_crash(error)
     report = attendance.end(failing=error is not None)
     if os.getpid() != pid:  # a bare fork, which has run to the end of the script
         return Ending(Report(), error, speaks=False)

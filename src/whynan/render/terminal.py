@@ -99,5 +99,5 @@ def _report_rows(report: Report) -> Iterator[tuple[str, str]]:
         yield "unseen", gap
     if report.incident:
         yield "saved", report.incident
-    if report.last_clean_checkpoint:
+    if report.last_clean_checkpoint and report.errors:
         yield "resume", f"from {report.last_clean_checkpoint}"

@@ -28,7 +28,8 @@ def printable(text: str) -> str:
 
 def headline(finding: Finding) -> str:
     """For example "overflow in the forward pass, step 212, rank 3"."""
-    parts = [f"{finding.cause} {_PHASES.get(finding.phase or '', '')}".strip()]
+    cause = "for information" if (finding.severity, finding.cause) == ("note", "unknown") else finding.cause
+    parts = [f"{cause} {_PHASES.get(finding.phase or '', '')}".strip()]
     if finding.step is not None:
         parts.append(f"step {finding.step}")
     if finding.rank is not None:
@@ -55,12 +56,13 @@ def location(finding: Finding) -> str | None:
 
 def subject(finding: Finding) -> str:
     """The module with its op and dtype, as far as they are known."""
-    detail = ", ".join(filter(None, (finding.op, finding.dtype)))
+    detail = ", ".join(filter(None, (finding.op, finding.dtype))) if finding.op or finding.module else ""
     return f"{finding.module} ({detail})" if finding.module and detail else finding.module or detail
 
 
 def hop(stop: Hop) -> str:
     name = f"{_LAST_NAME.sub('', stop.module)} {stop.op}" if stop.module else stop.op
+    name = " ".join(dict.fromkeys(name.split(" ")))  # "layer_norm layer_norm"
     return f"{name} ({stop.effect})" if stop.effect else name
 
 

@@ -35,13 +35,17 @@ def examine(call: Invocation, index: int, where: torch.Tensor, history: History,
         _examine_whole(facts, call, index, where, output.dtype)
 
     divisor = next(tensors_in(call.arguments.get(_DIVISORS.get(call.op.name, ""))), None)
+    if divisor is not None and not dense and divisor.layout == torch.strided and not divisor.is_nested:
+        facts.divides_by_zero = bool((divisor == 0).any())
     suspects = [divisor] if divisor is not None else [tensor for _, tensor in call.operands()]
     behind = list(lineage) or [record for t in suspects for record in history.ancestry(address(t), _DEPTH)]
     facts.lost_guard = next(filter(None, map(_lost_guard, behind)), None)
     facts.takes_probability = any(record.op.name in ("_softmax", "sigmoid") for record in behind)
     if facts.divides_by_zero:
         facts.divides_by_masked_sum = any(record.hid_mask for record in behind)
-        facts.divides_by_count = _is_count(call.arguments.get("other") if divisor is None else divisor, behind)
+        facts.divides_by_count = _divides_summed_loss(call, history) or _is_count(
+            call.arguments.get("other") if divisor is None else divisor, behind
+        )
     return facts
 
 
@@ -78,6 +82,8 @@ def _examine_pointwise(facts: Facts, call: Invocation, index: int, where: torch.
     given = [picked.get(name, value) for name, value in call.arguments.items() if name not in call.op.ignores]
     facts.operands = [_first(value) for value in given if type(value) in (int, float) or _is_picked(value, picked)]
     facts.adds_to_mask = call.op.name in ("add", "sub") and min(facts.operands, default=0) < -_limit(dtype) * 0.9
+    if len(picked) < len(seen):  # one was overwritten, and the rest would mislead
+        facts.operands = [value for value in facts.operands if not math.isfinite(value)]
     divisor = _DIVISORS.get(call.op.name)
     if divisor in picked:
         facts.divides_by_zero = bool((picked[divisor] == 0).any())
@@ -149,6 +155,13 @@ def _lost_guard(record: Record) -> LostGuard | None:
         if stored != value and abs(stored) in (0, 1):
             return LostGuard(value, stored, record.dtype, record.site)
     return None
+
+
+def _divides_summed_loss(call: Invocation, history: History) -> bool:
+    """A summed cross-entropy is divided by the number of labels, however that was computed."""
+    dividend = next(tensors_in(call.arguments.get("self")), None)
+    feeding = history.ancestry(address(dividend), 1) if dividend is not None and dividend.numel() == 1 else ()
+    return any(record.op.name in _INDEXED_LOSSES for record in feeding)
 
 
 def _is_count(divisor: Any, behind: list[Record]) -> bool:

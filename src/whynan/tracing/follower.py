@@ -135,9 +135,16 @@ class Follower:
                 trail = self.adopt(values, "constant" if _is_mask(census(values)) else "unseen", "input")
                 shares = [(trail, bad_mask(values))] if trail else []
             for trail, where in shares:
-                trail.origin.in_parameter |= _is_parameter(tensor)
+                self._note_use(trail.origin, tensor, where)
                 carried.append(Carried(self._into_backward(call, trail, values, where), where, name, tensor))
         return carried
+
+    def _note_use(self, origin: Origin, tensor: torch.Tensor, where: torch.Tensor) -> None:
+        origin.in_parameter |= _is_parameter(tensor)
+        batch = self.position.batch
+        is_data = origin.phase in (None, "data") and not origin.in_parameter and not tensor.requires_grad
+        if is_data and self.position.moment == "after_forward" and where.shape[:1] == (batch.size,):
+            origin.rows = batch.rows(where)
 
     def _into_backward(self, call: Invocation, trail: Trail, values: torch.Tensor, where: torch.Tensor) -> Trail:
         """A value from before backward gets a new origin at the node that reads it."""
@@ -183,6 +190,9 @@ class Follower:
         kind = "NaN" if has_nan else trail.kind if op.name in MOVES else census(values, where).kind
         carried_on = trail.extend(op.label, self.position.site(), kind)
         origin.crossed_matmul |= op.name in MATMULS or op.name == "convolution"
+        if op.name in SOFTMAXES and has_nan and trail.kind == "-inf":
+            # Only the rows that it empties are affected, not every row that holds it.
+            origin.empties_row, carried_on = True, dataclasses.replace(carried_on, rows=None)
         is_constant = origin.deliberate and not origin.census.nan
         if trail.kind == "NaN" or op.name in MOVES or not (is_constant or self._is_log_mask(call, trail)):
             return [(carried_on, where)]

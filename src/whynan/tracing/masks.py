@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan.internals import stored_values
 from whynan.numerics import ORDINARY, Census, peak
 from whynan.tracing.history import Record
 from whynan.tracing.marks import Marks
@@ -23,7 +24,7 @@ def pass_mask(
     op: Op, args: Any, inputs: list[int], result: Any, record: Record, marks: Marks, position: Position
 ) -> bool:
     """Handle a forward op that only made, moved or used up a deliberate -inf. False if it may have done more."""
-    if op.writes or type(result) is not Tensor or result.layout != torch.strided or result.is_nested or result.is_meta:
+    if op.writes or type(result) is not Tensor or stored_values(result) is not result:
         return False
     found = [marks[key] for key in inputs if key in marks]
     if not all(mark.labels is None and _is_mask(mark.trails[0]) for mark in found):
@@ -56,4 +57,4 @@ def _adds_safely(args: Any, inputs: list[int], marks: Marks, dtype: torch.dtype)
     if len(args) != 2 or len(inputs) != 2:
         return False
     other = args[inputs[0] in marks]
-    return other.dtype in ORDINARY and peak(other) < _HARMLESS_ADDEND[dtype]
+    return other.dtype in ORDINARY and stored_values(other) is other and peak(other) < _HARMLESS_ADDEND[dtype]

@@ -88,6 +88,7 @@ class Op:
     arguments: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
     ignores: tuple[str, ...] = ()
+    is_query: bool = False  # of a size, a stride or the like
 
     @property
     def label(self) -> str:
@@ -125,6 +126,7 @@ def described(overload: Any) -> Op:
         arguments=arguments,
         writes=writes,
         ignores=ignores,
+        is_query=_is_query(schema),
     )
 
 
@@ -133,10 +135,15 @@ def involves_other_ranks(op: Op) -> bool:
     return op.role is Role.COLLECTIVE or (op.role is Role.INERT and op.name in ("barrier", "send"))
 
 
+def _is_query(schema: Any) -> bool:
+    returned = [str(result.type) for result in schema.returns]
+    return bool(returned) and not any("Tensor" in kind or kind in ("number", "Scalar") for kind in returned)
+
+
 def _role(overload: Any, namespace: str, name: str, listwise: bool) -> Role:
     if "c10d" in namespace:
         return Role.INERT if name in ("wait_tensor", "_wrap_tensor_autograd", "barrier", "send") else Role.COLLECTIVE
-    if namespace in ("profiler", "prim"):
+    if namespace in ("profiler", "prim") or (namespace == "aten" and _is_query(internals.schema(overload))):
         return Role.INERT
     if internals.is_composite(overload):
         return Role.COMPOSITE

@@ -13,7 +13,7 @@ from whynan.findings import Phase
 from whynan.numerics import Census
 from whynan.tracing.history import History, Record
 from whynan.tracing.rows import Batch
-from whynan.tracing.sites import Call, Site
+from whynan.tracing.sites import Call, Site, is_users
 from whynan.tracing.trail import Birth, Origin
 
 
@@ -44,13 +44,22 @@ class Position:
 
     def site(self) -> Site:
         """The line to name for the op now running: in backward, the forward line whose gradient it computes."""
-        if not self.in_backward:
+        if not self.in_backward or self._in_gradient_hook():
             return self.frames_here()
         node = internals.current_node()
         record = self.forward_record()
         if record is not None:
             return record.site.outside_custom_function() if internals.custom_function(node) else record.site
         return self.frames_here() if internals.custom_function(node) else self.backward_site or self.frames_here()
+
+    def _in_gradient_hook(self) -> bool:
+        """Whether backward has called the user's own code, other than a custom function's."""
+        frame = internals.frame_above(1).f_back if self.backward_depth else None
+        while frame is not None and not internals.is_backward_entry(frame.f_code):
+            if is_users(frame.f_code.co_filename):
+                return not internals.custom_function(internals.current_node())
+            frame = frame.f_back
+        return False
 
     def forward_record(self) -> Record | None:
         node = internals.current_node()
@@ -66,7 +75,7 @@ class Position:
         site = self.site()
         origin = Origin(birth, op, label, dtype, census, site, self.step, self._phase(site), moment=self.moment, **more)
         node = internals.current_node()
-        if origin.phase == "backward" and node is not None:
+        if origin.phase == "backward" and node is not None and not self._in_gradient_hook():
             record, custom = self.forward_record(), internals.custom_function(node)
             origin.node = custom.__name__ if custom else record.op.label if record else node.name().split("::")[-1]
             origin.backward_site = self.frames_here() if custom else None

@@ -12,7 +12,14 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from whynan import internals
-from whynan.internals import frame_above, graph_task, next_sequence_number, raw_storage_address
+from whynan.internals import (
+    frame_above,
+    graph_task,
+    is_all_zeros,
+    mode_count,
+    next_sequence_number,
+    raw_storage_address,
+)
 from whynan.numerics import address, aside, is_finite, tensors_in
 from whynan.tracing.follower import Follower
 from whynan.tracing.history import Record
@@ -120,12 +127,14 @@ class Tracer(internals.Observer):
         if role is _INERT:
             return op.run(*args, **kwargs) if kwargs else op.run(*args)
         kwargs = kwargs or {}
+        if mode_count() and internals.is_faked():
+            return func(*args, **kwargs)
+        if types and internals.has_subclass(types) and op.arguments:
+            self._remember_subclass_op(op, args)
+            return NotImplemented  # the subclass turns it into ops on plain tensors, which come here next
         if role is _COMPOSITE:
             with self.inserted():
                 return internals.run_composite(func, args, kwargs)
-        if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types) and op.arguments:
-            self._remember_subclass_op(op, args)
-            return NotImplemented  # the subclass turns it into ops on plain tensors, which come here next
         if not self._active:
             return func(*args, **kwargs)
 
@@ -289,7 +298,7 @@ class Tracer(internals.Observer):
     def _enter_model(self, module: torch.nn.Module, inputs: Any) -> None:
         position = self.position
         try:
-            if next(module.parameters(), None) is None or internals.in_transform():
+            if next(torch.nn.Module.parameters(module), None) is None or internals.in_transform():
                 return
             position.batch = Batch.of(position.batch.number + 1, module, inputs)
             position.moment = "after_forward"
@@ -358,7 +367,7 @@ def _finite(op: Op, args: Any, result: Any) -> bool:
     # A sum is the quickest pass there is. When it is not finite, the slow path looks again.
     if type(result) in _PLAIN and result.dtype in _SUMMABLE and result.is_cpu:
         try:
-            return math.isfinite((result.sum() if result.dim() else result).item())
+            return is_all_zeros(result) or math.isfinite((result.sum() if result.dim() else result).item())
         except (RuntimeError, NotImplementedError):  # an unusual layout
             return False
     if _is_capturing():

@@ -74,9 +74,11 @@ class Origin:
     scaled: bool = False  # in backward, whether it is proportional to the loss scale
     moment: Literal["setup", "constructor", "before_forward", "after_forward", "after_backward"] = "setup"
     in_batch: bool = False
+    rows: list[int] | None = None  # for values from outside the model, those of the latest batch that held them
     in_parameter: bool = False
     absorbed_by: str | None = None  # the last op that made finite results from it
     crossed_matmul: bool = False
+    empties_row: bool = False  # a softmax has met a row of nothing but -inf, these values among them
     serial: int = field(default_factory=_serials.__next__)
 
     @property

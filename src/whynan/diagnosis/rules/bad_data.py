@@ -21,5 +21,6 @@ def judge(case: Case) -> Verdict | None:
         how = "It came out of the DataLoader that way."
         fixes.append("If the dataset computes it with torch, num_workers=0 lets whynan name the line.")
     else:
-        how = "It was already so when it got here."
-    return Verdict("bad_data", f"The batch holds {origin.census.kind}. {how} {case.extent}", fixes)
+        how = "It was made earlier: in the data, or by code before the step, such as a teacher or a sampler."
+    holder = "A tensor that enters this line" if origin.birth == "unseen" else "The batch"
+    return Verdict("bad_data", f"{holder} holds {origin.census.kind}. {how} {case.extent}", fixes)

@@ -21,9 +21,10 @@ def growth(losses: Sequence[float]) -> list[float]:
     if len(sizes) < 2:
         return []
     lowest = min(statistics.median(sizes[max(end - 5, 0) : end]) for end in range(1, len(sizes)))
-    threshold = max(_GROWN * lowest, 3 * sizes[0])
+    # A loss that reaches or crosses zero has no scale of its own, so only an explosion counts.
+    threshold = max(_GROWN * lowest, 3 * sizes[0]) if min(losses) > 0 else _EXPLODED * max(sizes[0], 1.0)
     high = [size > threshold for size in sizes[-4:]]
-    exploded = len(sizes) <= 4 and sizes[-1] > _EXPLODED * sizes[0]
+    exploded = len(sizes) <= 4 and sizes[-1] > max(_EXPLODED * sizes[0], threshold)
     if not exploded and (sum(high) < 2 or not any(high[-2:])):
         return []
     start = max((i for i, size in enumerate(sizes[:-1]) if size <= max(2 * lowest, sizes[0])), default=0)

@@ -13,6 +13,7 @@ _ADVICE = {
     **dict.fromkeys(("sqrt", "rsqrt", "pow"), _ROOT),
     **dict.fromkeys(("div", "addcdiv", "reciprocal", "remainder", "fmod"), _DIVISION),
     **dict.fromkeys(("acos", "asin", "atanh", "erfinv"), _ARC),
+    "_weight_norm_interface": "A weight vector is all zeros and has no direction: initialise it with small random values.",
     "logit": "Pass eps=1e-6, which keeps the argument inside (0, 1).",
 }
 
@@ -31,10 +32,13 @@ def judge(case: Case) -> Verdict | None:
     elif "ctc_loss" in origin.op:
         summary = "A target cannot be aligned: it needs more frames than its input has, so its loss is infinite."
         fix = "Drop such samples or downsample less; zero_infinity=True ignores them."
-    elif origin.op == "mul" and 0 in case.facts.operands:
+    elif origin.op == "mul" and origin.census.nan:
         summary = f"{case.operation} is 0 x inf, which is NaN."
         fix = "Write the mask with masked_fill or torch.where, not by multiplying with an infinity."
-    elif origin.op in _ADVICE or origin.op.startswith(("linalg", "_linalg", "special")):
+    elif origin.op.endswith(("layer_norm", "batch_norm", "group_norm", "rms_norm")):
+        summary = f"{origin.label} divides by the root of a variance plus eps, and that is 0 or negative."
+        fix = "Give it an eps such as 1e-5, and check that its running variance is not negative."
+    elif origin.op in _ADVICE or case.facts.operands or origin.op.startswith(("linalg", "_linalg", "special")):
         summary = f"{case.operation} is {kind}."
         fix = _ADVICE.get(origin.op, "Keep the argument inside the function's domain, with a clamp or a small jitter.")
         if origin.op == "log" and case.facts.takes_probability:

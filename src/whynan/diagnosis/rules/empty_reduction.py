@@ -23,7 +23,7 @@ def judge(case: Case) -> Verdict | None:
         fix = "Handle an empty selection: x.sum() / max(x.numel(), 1)."
     elif case.facts.divides_by_count:
         summary = f"A count is 0, so dividing by it gives {case.operation} = {origin.census.kind}."
-        fix = "Divide by count.clamp(min=1), or drop what has nothing to count."
+        fix = "Divide by count.clamp(min=1), or drop what has nothing to count, such as a batch with no label."
     else:
         return None
     return Verdict("empty_reduction", f"{summary} {case.extent}", [fix], {"elements": elements or 0})

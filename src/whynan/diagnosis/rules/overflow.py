@@ -36,6 +36,11 @@ def judge(case: Case) -> Verdict | None:
         summary = f"{subject} reaches {figure(exact)} and {ends}."
     else:
         summary = f"A value inside {origin.label} overflows, though its exact result is {figure(exact)}: {ends}."
+    if origin.empties_row:
+        summary += " That leaves a softmax row with nothing but -inf."
+        fix = (
+            fix if case.facts.adds_to_mask else f"Mask with a value that {case.dtype} can hold, such as finfo.min / 2."
+        )
     if case.phase == "backward" and not origin.scaled:
         summary += " It does not depend on the incoming gradient, so no loss scale can cure it."
     evidence = {"exact": exact, "limit": case.limit, "largest_operand": case.facts.operand_peak}

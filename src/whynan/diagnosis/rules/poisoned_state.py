@@ -12,7 +12,7 @@ def judge(case: Case) -> Verdict | None:
     if origin.birth != "loaded" and not given:
         return None
     what = f"The {case.harm}" if case.harm.kind in STATE else "A weight or a buffer"
-    how = "was loaded non-finite" if origin.birth == "loaded" else "was non-finite before this run computed anything"
+    how = "was loaded non-finite" if origin.birth == "loaded" else "was non-finite before the step computed anything"
     return Verdict(
         "poisoned_state",
         f"{what} {how}. {case.extent}",

@@ -21,12 +21,12 @@ _KNOWN = {
 
 def judge(case: Case) -> Verdict | None:
     origin = case.origin
-    if case.phase != "backward" or origin.birth != "computed" or is_overflow(origin):
+    if origin.node is None or origin.birth != "computed" or is_overflow(origin):
         return None
-    where, fix = _KNOWN.get(origin.node or "", ("", "Keep the argument away from the singular point with a clamp."))
+    where, fix = _KNOWN.get(origin.node, ("", "Keep the argument away from the singular point with a clamp."))
     return Verdict(
         "singular_gradient",
-        f"{origin.node or 'This op'}{where} has a finite value and no finite derivative: its backward computes "
+        f"{origin.node}{where} has a finite value and no finite derivative: its backward computes "
         f"{case.operation}. No loss scale, gradient clipping or later mask changes that. {case.extent}",
         [fix],
     )

@@ -1,0 +1,38 @@
+"""Backward passes whose gradients were cleared with no update that whynan saw."""
+
+from __future__ import annotations
+
+from whynan.guard.context import Context
+from whynan.guard.stepping import Stepping
+from whynan.numerics import aside
+
+_LOOK_EVERY = 8
+_MOST_LOSSES = 1024
+
+
+def settle_discarded(context: Context, stepping: Stepping) -> None:
+    """Call before a backward pass. If the program dropped the last one's gradients, that pass leaves the step.
+
+    A program may skip steps by itself. A run of such skips that no loss scale would cure is an error all the same.
+    """
+    step, stamp = context.step, context.step.gradients
+    discarded = stamp is not None and stamp.was_cleared() and len(context.optimizers) < 2
+    if discarded or len(step.losses) > _MOST_LOSSES:
+        with aside():
+            context.gauges.read()
+        step.losses = [step.bad_loss] if step.bad_loss else []
+    if stamp is None or not discarded:
+        return
+    step.gradients, step.discards = None, step.discards + 1
+    if stamp.weight_was_written() and step.discards > 1 and not context.optimizers:
+        context.has_optimizer = False  # its steps cannot be seen, as when they are compiled: go by backward passes
+    elif step.discards % _LOOK_EVERY == 0 and not context.ruined and not context.ranks.several:
+        inquiry = context.inquiry(None, alone=True)
+        local = inquiry.by_replay(0.0) if step.bad_loss or inquiry.no_scale_cures() else None
+        if local is not None:
+            local.finding.summary += f" The program has dropped {step.discards} steps in a row, so it is not learning."
+            if context.must_stop(context.respond(inquiry, local, spoiled=True, ruins=False)):
+                stepping.abort()
+                context.halt()
+    if step.bad_loss is None:
+        context.recorder.discard()

@@ -1,0 +1,219 @@
+"""Training loops that are unusual and legitimate."""
+
+import copy
+import gc
+import io
+import math
+import weakref
+from collections.abc import MutableMapping
+
+import pytest
+import torch
+from torch import nn
+
+import whynan
+from tests.training import Net, batch, line_of, train_step, unlabelled
+
+GUARDS = {"trace": lambda *_: whynan.trace(), "watch": lambda *parts: whynan.watch(*parts, out=None)}
+guards = pytest.mark.parametrize("guard", GUARDS.values(), ids=GUARDS)
+
+
+class Fields(MutableMapping):
+    def __init__(self, **fields):
+        self.fields = fields
+
+    def __getitem__(self, key):
+        return self.fields[key]
+
+    def __setitem__(self, key, value):
+        self.fields[key] = value
+
+    def __delitem__(self, key):
+        del self.fields[key]
+
+    def __iter__(self):
+        return iter(self.fields)
+
+    def __len__(self):
+        return len(self.fields)
+
+
+def test_a_batch_of_the_users_own_type_is_left_alone():
+    class Keyed(Net):
+        def forward(self, fields):
+            return super().forward(fields["x"])
+
+    model, x = Keyed(), batch()[0]
+    fields = Fields(x=x)
+    with whynan.watch(model, torch.optim.SGD(model.parameters()), out=None):
+        model(fields)
+    assert fields["x"] is x
+
+
+@guards
+@pytest.mark.filterwarnings("ignore")
+def test_a_torchscript_model(guard):
+    model = torch.jit.script(nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2)))
+    optimizer, before = torch.optim.SGD(model.parameters()), list(model.parameters())
+    with pytest.raises(whynan.NumericalError) as raised, guard(model, optimizer):
+        train_step(model, optimizer, *batch())
+        train_step(model, optimizer, *unlabelled())
+    assert (raised.value.report.findings[0].cause, raised.value.report.unseen) == ("empty_reduction", [])
+    assert all(now is then for now, then in zip(model.parameters(), before, strict=True))
+
+
+def test_a_skip_drops_one_step_and_leaves_zero_gradients():
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters())
+    with whynan.watch(model, optimizer, on_failure="skip", out=None) as guard:
+        for value in (1.0, math.nan, 1.0):
+            for parameter in model.parameters():
+                parameter.grad = torch.full_like(parameter, value)
+            optimizer.step()
+            assert model.last.bias.grad.isfinite().all()
+    assert (guard.ledger.applied, guard.ledger.skipped) == (2, 1)
+
+
+@guards
+def test_a_gradient_penalty_that_overflows_under_a_scaler_is_routine(guard):
+    model = Net()
+    optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu", init_scale=2.0**18)
+    with guard(model, optimizer) as guarded:
+        for _ in range(8):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = model(batch()[0]).float().square().mean()
+            slopes = torch.autograd.grad(scaler.scale(loss), list(model.parameters()), create_graph=True)
+            penalty = sum((slope / scaler.get_scale()).square().sum() for slope in slopes)
+            scaler.scale(loss + penalty).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert guarded.ledger.skipped > 0
+    assert (guarded.report.errors, guarded.report.unseen) == ([], [])
+
+
+@guards
+def test_masks_and_sentinels_survive_loading(guard):
+    model = Net()
+    model.register_buffer("best", torch.zeros(()))
+    state = copy.deepcopy(model.state_dict())
+    state["first.bias"][0], state["best"] = -math.inf, torch.tensor(math.inf)
+    optimizer = torch.optim.SGD(model.last.parameters())
+    with guard(model, optimizer) as guarded:
+        model.load_state_dict(state)
+        train_step(model, optimizer, *batch())
+    assert guarded.report.findings == []
+
+
+@guards
+def test_a_falling_negative_loss_is_no_divergence(guard):
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    with pytest.raises(whynan.NumericalError) as raised, guard(model, optimizer):
+        for step in range(12):
+            ((model(batch()[0]).sum() * 0 + (step // 11) * 100).exp() - 1.01 - step**2).backward()
+            optimizer.step()
+    assert [finding.cause for finding in raised.value.report.findings] == ["overflow"]
+
+
+def test_a_generators_graph_is_replayed_across_the_discriminators_step():
+    def gate(h):
+        return h + (h * 0).sqrt()
+
+    generator, discriminator = Net(gate), nn.Linear(2, 1)
+    first, second = torch.optim.SGD(discriminator.parameters()), torch.optim.SGD(generator.parameters())
+    both = nn.ModuleList([generator, discriminator])
+    with pytest.raises(whynan.NumericalError) as raised, whynan.watch(both, [first, second], out=None):
+        fake = generator(batch()[0])
+        discriminator(fake.detach()).sum().backward()
+        first.step()
+        discriminator(fake).sum().backward()
+        second.step()
+    assert raised.value.report.findings[0].source.line == line_of(gate, "sqrt")
+
+
+@guards
+def test_a_script_that_drops_every_step_itself_is_not_left_in_silence(guard):
+    model = Net(lambda h: h + (h * 0).sqrt())
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(whynan.NumericalError) as raised, guard(model, optimizer):
+        for _ in range(10):
+            optimizer.zero_grad()
+            model(batch()[0]).sum().backward()
+    assert raised.value.report.findings[0].cause == "singular_gradient"
+    assert "dropped 8 steps in a row" in raised.value.report.findings[0].summary
+
+
+@guards
+def test_backward_passes_for_an_attack_or_a_saliency_map_are_no_finding(guard):
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters())
+    with guard(model, optimizer) as guarded:
+        train_step(model, optimizer, *batch())
+        for _ in range(70):
+            model.zero_grad()
+            model(batch()[0].requires_grad_()).sum().backward()
+    assert (guarded.report.status, guarded.report.findings) == ("healthy", [])
+
+
+def hooked(model):
+    output = model(batch()[0])
+    output.register_hook(lambda gradient: gradient * 0 / 0.0)
+    output.sum().backward()
+
+
+def assigned(model):
+    slopes = torch.autograd.grad(model(batch()[0]).sum(), list(model.parameters()))
+    for parameter, slope in zip(model.parameters(), slopes, strict=True):
+        parameter.grad = slope * 0 / 0.0
+
+
+@pytest.mark.parametrize("backward", [hooked, assigned])
+@pytest.mark.parametrize(("guard", "cause"), [("watch", "unknown"), ("trace", "domain")])
+def test_a_fault_that_a_replay_cannot_repeat_is_not_called_transient(backward, guard, cause):
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(whynan.NumericalError) as raised, GUARDS[guard](model, optimizer):
+        backward(model)
+        optimizer.step()
+    assert raised.value.report.findings[0].cause == cause
+
+
+@guards
+def test_a_nan_that_a_distribution_refuses_is_explained(guard):
+    model = Net(lambda h: h.log())
+    with pytest.raises(ValueError, match="loc"), guard(model, torch.optim.SGD(model.parameters())) as guarded:
+        torch.distributions.Normal(model(batch()[0]), 1, validate_args=True)
+    assert [(finding.cause, finding.op) for finding in guarded.report.errors] == [("domain", "log")]
+
+
+def test_an_average_that_is_never_called_is_checked_before_it_is_saved():
+    model = Net()
+    average, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters())
+    with pytest.raises(whynan.NumericalError) as raised, whynan.trace():
+        train_step(model, optimizer, *batch())
+        average.last.bias.data.mul_(0).log_().mul_(0)
+        torch.save(average.state_dict(), io.BytesIO())
+    assert raised.value.report.findings[0].op == "log"
+
+
+def test_a_skip_undoes_what_batch_norm_learned_without_gradients():
+    model = Net(norm=True)
+    optimizer = torch.optim.SGD(model.parameters())
+    with whynan.watch(model, optimizer, on_failure="skip", out=None):
+        x, y = batch()
+        with torch.no_grad():
+            model(x / 0)
+        train_step(model, optimizer, x / 0, y)
+    assert model.norm.running_mean.isfinite().all()
+
+
+def test_a_closed_watch_keeps_no_model():
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters())
+    with whynan.watch(model, optimizer, out=None) as guard:
+        train_step(model, optimizer, *batch())
+    gone = weakref.ref(model)
+    del model, optimizer
+    gc.collect()
+    assert (gone(), guard.ledger.applied) == (None, 1)

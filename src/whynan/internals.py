@@ -31,7 +31,7 @@ class Observer(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -240,7 +240,7 @@ class _ScriptSlots(MutableMapping[str, Any]):
         raise TypeError("a TorchScript module cannot lose a slot")
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._slots.keys())
+        yield from self._slots.keys()
 
     def __len__(self) -> int:
         return len(self._slots)

@@ -203,8 +203,8 @@ def test_a_users_dispatch_mode_sees_what_it_would_have(guard):
 @pytest.mark.parametrize(
     ("guard", "target"),
     [
-        ("trace", "whynan.tracing.tracer._finite"),
-        ("trace", "whynan.tracing.tracer._addresses"),
+        ("trace", "whynan.tracing.tracer.is_result_finite"),
+        ("trace", "whynan.tracing.tracer.addresses"),
         ("watch", "whynan.guard.gauges._norm"),
         ("watch", "whynan.guard.recorder.mapped"),
         ("watch", "whynan.guard.recorder.Recorder._note_results"),

@@ -8,7 +8,7 @@ import enum
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -302,7 +302,7 @@ class Recorder(internals.Observer):
                 return Inner(index, number - entry.nodes.start, tensor.output_nr, tuple(tensor.shape))
         earlier = self._earlier[1].get(id(tensor))
         if earlier is not None and earlier[0]() is tensor:
-            return self._carry(earlier[1])
+            return cast(Result, self._carry(earlier[1]))
         if "Compiled" in type(tensor.grad_fn).__name__:
             self.give_up("the loss is compiled")
         self.recording.gaps.add("a part of the graph that was computed outside the step's model calls")

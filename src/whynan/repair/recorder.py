@@ -65,7 +65,7 @@ class Recorder(Boundaries):
         """Read late, because a replayed step puts its own parameters in place only once it has started."""
         holders = defaultdict(list)
         for name, module in self.modules.items():
-            for key, tensor in (internals.own_parameters(module) | internals.own_buffers(module)).items():
+            for key, tensor in {**internals.own_parameters(module), **internals.own_buffers(module)}.items():
                 if is_float(tensor):
                     holders[id(tensor)].append((name, key))
         return dict(holders)

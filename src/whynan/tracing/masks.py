@@ -56,5 +56,5 @@ def _is_mask(trail: Trail) -> bool:
 def _adds_safely(args: Any, inputs: list[int], marks: Marks, dtype: torch.dtype) -> bool:
     if len(args) != 2 or len(inputs) != 2:
         return False
-    other = args[inputs[0] in marks]
-    return other.dtype in ORDINARY and stored_values(other) is other and peak(other) < _HARMLESS_ADDEND[dtype]
+    other = stored_values(args[inputs[0] in marks])
+    return other is not None and other.dtype in ORDINARY and peak(other) < _HARMLESS_ADDEND[dtype]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,10 +14,8 @@ from whynan import internals
 from whynan.internals import (
     frame_above,
     graph_task,
-    is_all_zeros,
     mode_count,
     next_sequence_number,
-    raw_storage_address,
 )
 from whynan.numerics import address, aside, is_finite, tensors_in
 from whynan.tracing.follower import Follower
@@ -27,6 +24,7 @@ from whynan.tracing.invocation import Invocation
 from whynan.tracing.masks import pass_mask
 from whynan.tracing.ops import Op, Role, described
 from whynan.tracing.position import Position
+from whynan.tracing.quick import addresses, is_capturing, is_result_finite, narrows, spread_scale
 from whynan.tracing.rows import Batch
 from whynan.tracing.sites import Call, Site
 from whynan.tracing.trail import Birth, Trail
@@ -34,8 +32,6 @@ from whynan.tracing.trail import Birth, Trail
 _INERT, _CARRIER, _CAST, _COMPUTE = Role.INERT, Role.CARRIER, Role.CAST, Role.COMPUTE
 _COMPOSITE, _ALLOCATE, _IMPORT, _EXPORT = Role.COMPOSITE, Role.ALLOCATE, Role.IMPORT, Role.EXPORT
 _FUNCTIONAL = torch.nn.functional.__file__
-_SUMMABLE = (torch.float32, torch.float64)
-_PLAIN = (Tensor, torch.nn.Parameter)
 _MOST_CLAMPED = 16
 _ops: dict[int, Op] = {}  # by `id`, as hashing an op is a Python call
 
@@ -142,7 +138,7 @@ class Tracer(internals.Observer):
         # An ordinary backward pass is not remembered, so while nothing is marked its operands do not matter.
         forgettable = position.in_optimizer or (self._plain_backward and not is_grad_enabled())
         try:
-            inputs = _addresses(args, kwargs) if marks or self.protected or not forgettable else []
+            inputs = addresses(args, kwargs) if marks or self.protected or not forgettable else []
             marked = bool(marks) and not marks.keys().isdisjoint(inputs)
             careful = op.writes and (marked or (self.protected and self._is_fragile(args, inputs)))
         except Exception as error:
@@ -154,12 +150,12 @@ class Tracer(internals.Observer):
         try:
             record = None if forgettable else self._remember(op, args, inputs, result)
             if role is _CAST:
-                role = _COMPUTE if _narrows(args, result) else _CARRIER
+                role = _COMPUTE if narrows(args, result) else _CARRIER
             if not marked:
                 if role is _CARRIER or role is _EXPORT:
                     return result
                 if role is _COMPUTE or role is _IMPORT:
-                    if _finite(op, args, result):
+                    if is_result_finite(op, args, result):
                         return result
                 elif role is _ALLOCATE and frame_above(1).f_code.co_filename == _FUNCTIONAL:
                     return result  # scratch space that torch fills at once, as for every dropout mask
@@ -223,7 +219,7 @@ class Tracer(internals.Observer):
         if in_task and position.in_backward:
             scaled = self._follower.scaled
             if scaled is not None:
-                _spread_scale(scaled, op, inputs, _addresses((result,), {}))
+                spread_scale(scaled, op, inputs, addresses((result,), {}))
             if not position.creating_graph:
                 return None
             site = position.site()
@@ -256,7 +252,7 @@ class Tracer(internals.Observer):
         return record
 
     def _look_closer(self, call: Invocation, record: Record | None) -> None:
-        if not _is_capturing():
+        if not is_capturing():
             self._met_in_optimizer |= self.position.in_optimizer
             with internals.unobserved(), internals.without_torch_function():  # the gradient mode is evidence: keep it
                 self._follower.follow(call, record)
@@ -321,7 +317,7 @@ class Tracer(internals.Observer):
             outermost, was_creating = not position.backward_depth, position.creating_graph
             if outermost:
                 position.backward_site = position.frames_here()
-                self._follower.scaled = set(_addresses(gradients, {})) if self.scaled_backward else None
+                self._follower.scaled = set(addresses(gradients, {})) if self.scaled_backward else None
             position.backward_depth += 1
             position.creating_graph = create_graph
             was_plain, self._plain_backward = self._plain_backward, not (create_graph or self.scaled_backward)
@@ -335,48 +331,3 @@ class Tracer(internals.Observer):
                     position.history.age(only_if_full=True)
 
         return traced
-
-
-def _addresses(args: Any, kwargs: dict[str, Any]) -> list[int]:
-    found = []
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        if isinstance(value, Tensor):
-            try:
-                found.append(raw_storage_address(value))
-            except (RuntimeError, NotImplementedError):
-                found.append(address(value))
-        elif isinstance(value, (list, tuple)) and value and not isinstance(value[0], int):
-            found += _addresses(value, {})
-    return found
-
-
-def _spread_scale(scaled: set[int], op: Op, inputs: list[int], outputs: list[int]) -> None:
-    """Memory that an unseen kernel may fill counts as scaled, so that a routine overflow is never called incurable."""
-    if not inputs or op.role not in (_COMPUTE, _CARRIER, _CAST) or op.ignores or not scaled.isdisjoint(inputs):
-        scaled.update(outputs)
-    else:
-        scaled.difference_update(outputs)
-
-
-def _narrows(args: Any, result: Tensor) -> bool:
-    source, target = (args[1] if len(args) > 1 else args[0]), result.dtype
-    return not isinstance(source, Tensor) or (source.dtype != target and target not in (torch.float64, torch.bool))
-
-
-def _finite(op: Op, args: Any, result: Any) -> bool:
-    # A sum is the quickest pass there is. When it is not finite, the slow path looks again.
-    if type(result) in _PLAIN and result.dtype in _SUMMABLE and result.is_cpu:
-        try:
-            return is_all_zeros(result) or math.isfinite((result.sum() if result.dim() else result).item())
-        except (RuntimeError, NotImplementedError):  # an unusual layout
-            return False
-    if _is_capturing():
-        return True
-    with internals.without_torch_function():
-        written = Invocation.of(op, args, {}).written() if op.writes and not isinstance(result, Tensor) else ()
-        return all(map(is_finite, (*tensors_in(result), *written)))
-
-
-def _is_capturing() -> bool:
-    """Values cannot be read while a CUDA graph is being captured."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

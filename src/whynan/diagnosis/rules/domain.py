@@ -13,7 +13,7 @@ _ADVICE = {
     **dict.fromkeys(("sqrt", "rsqrt", "pow"), _ROOT),
     **dict.fromkeys(("div", "addcdiv", "reciprocal", "remainder", "fmod"), _DIVISION),
     **dict.fromkeys(("acos", "asin", "atanh", "erfinv"), _ARC),
-    "_weight_norm_interface": "A weight vector is all zeros and has no direction: initialise it with small random values.",
+    "_weight_norm_interface": "A weight vector is all zeros and has no direction: start it at small values.",
     "logit": "Pass eps=1e-6, which keeps the argument inside (0, 1).",
 }
 

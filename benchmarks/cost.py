@@ -19,8 +19,9 @@ import whynan
 from whynan.guard.supervisor import Supervisor
 from whynan.patching import patched
 
-# Rounds, and steps in each tool's block.
-SCHEDULE = {"mid": (8, 6), "tiny": (12, 100)}
+# Rounds, steps in a block, and steps in a block of the tools that cost so little that it takes more to see it.
+SCHEDULE = {"mid": (3, 3, 12), "tiny": (5, 30, 150)}
+CHEAP = ("bare", "whynan.watch", "bare, again")
 
 
 class Trainee:
@@ -54,13 +55,15 @@ TOOLS = {
 }
 
 
-def ratios(size, tools=tuple(TOOLS)):
+def ratios(size):
     """The bare step's time, and for each tool its median ratio to the bare block of the same round."""
-    trainee = Trainee(size)
-    rounds, steps = SCHEDULE[size]
-    blocks = {name: [] for name in tools}
+    rounds, few, many = SCHEDULE[size]
+    blocks = {name: [] for name in TOOLS}
     for _ in range(rounds):
-        for name in tools:
+        trainee = Trainee(size)
+        trainee.step()
+        for name in TOOLS:
+            steps = many if name in CHEAP else few
             with TOOLS[name](trainee):
                 trainee.step()  # attaching is paid for once in a run
                 blocks[name].append(statistics.fmean(trainee.step() for _ in range(steps)))
@@ -87,7 +90,7 @@ def share_in_hooks(size):
         return measured
 
     trainee = Trainee(size)
-    rounds, steps = SCHEDULE[size]
+    rounds, _, steps = SCHEDULE[size]
     with patched(Supervisor, "harmless", timed), TOOLS["whynan.watch"](trainee):
         inside = 0.0
         total = sum(trainee.step() for _ in range(rounds * steps))

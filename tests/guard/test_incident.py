@@ -141,6 +141,17 @@ def test_a_full_disk_costs_only_the_incident(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_two_runs_that_share_a_folder_both_keep_their_incident(tmp_path, monkeypatch):
+    save = safetensors.torch.save_file
+
+    def overtaken(*arguments):
+        (tmp_path / "step-1" / "other").mkdir(parents=True, exist_ok=True)
+        save(*arguments)
+
+    monkeypatch.setattr(safetensors.torch, "save_file", overtaken)
+    assert fail(tmp_path).incident == str(tmp_path / "step-1-2")
+
+
 def test_incidents_are_bounded_in_size(tmp_path, monkeypatch):
     monkeypatch.setattr(incident, "MOST_BYTES", 10)
     fail(tmp_path)

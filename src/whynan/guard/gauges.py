@@ -14,8 +14,8 @@ from whynan.numerics import HALF, floats, readable
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 _COMMON = (torch.float32, *HALF)
-_SMALL = 1 << 15
-_FLATTENED = 1 << 19
+_SMALL = 1 << 10
+_WIDENED = 1 << 19
 
 
 class Gauge:
@@ -36,80 +36,67 @@ class Gauges:
 
     def __init__(self) -> None:
         self._scalars: list[torch.Tensor] = []
-        self._gauges: list[Gauge] = []
-
-    def __len__(self) -> int:
-        return len(self._gauges)
+        self._gauges: list[tuple[Gauge, int]] = []  # each with its number of scalars
 
     def of(self, scalar: float | torch.Tensor | None) -> Gauge:
         """`scalar` must not be written before it is read."""
         if not isinstance(scalar, torch.Tensor):
             return Gauge(scalar or 0.0)
-        gauge = Gauge()
-        self._scalars.append(scalar.reshape(()) if scalar.dim() else scalar)
-        self._gauges.append(gauge)
-        return gauge
+        return self._add([scalar.reshape(()) if scalar.dim() else scalar])
 
     def norm(self, tensors: Sequence[torch.Tensor]) -> Gauge:
         """The norm of them all. It can overflow though every value is finite: confirm before you report."""
-        return self.of(_norm(tensors))
+        return self._add(_norms(tensors)) if tensors else Gauge()
 
     def read(self) -> None:
         if self._scalars:
             scalars, gauges, self._scalars, self._gauges = self._scalars, self._gauges, [], []
-            for gauge, value in zip(gauges, _stack(scalars).tolist(), strict=True):
-                gauge.value = value
+            values, start = _stack(scalars).tolist(), 0
+            for gauge, count in gauges:
+                gauge.value = values[start] if count == 1 else math.hypot(*values[start : start + count])
+                start += count
+
+    def _add(self, scalars: Sequence[torch.Tensor]) -> Gauge:
+        gauge = Gauge()
+        self._scalars += scalars
+        self._gauges.append((gauge, len(scalars)))
+        return gauge
 
 
-def _stack(scalars: Sequence[torch.Tensor]) -> torch.Tensor:
-    devices = {scalar.device for scalar in scalars}
-    if len(devices) > 1:
-        device = max(devices, key=lambda device: device.type != "cpu")
-        scalars = [scalar.to(device, non_blocking=True) for scalar in scalars]
-    return torch.stack(list(scalars))
+def _stack(scalars: list[torch.Tensor]) -> torch.Tensor:
+    try:
+        return torch.stack(scalars)
+    except RuntimeError:  # they lie on several devices
+        device = next(scalar.device for scalar in scalars if not scalar.is_cpu)
+        return torch.stack([scalar.to(device, non_blocking=True) for scalar in scalars])
 
 
-def _norm(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
-    if not tensors:
-        return None
-    if _PLAIN.issuperset(map(type, tensors)) and tensors[0].dtype in _COMMON:
+def _norms(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """The norms of parts that together make up `tensors`."""
+    if _PLAIN.issuperset(map(type, tensors)) and tensors[0].dtype in _COMMON and not tensors[0].is_meta:
         with suppress(RuntimeError, NotImplementedError):  # sparse or float8 tensors, or several devices
-            norm = _norm_of_alike(tensors)
-            if norm.dtype == torch.float32 and not norm.is_meta:
-                return norm
+            return _norms_of_alike(tensors)
     groups = defaultdict(list)
     for values in map(floats, tensors):
         if values is not None:
             values = readable(values)
             groups[values.dtype, values.device].append(values)
-    return torch.linalg.vector_norm(_stack([_norm_of_alike(group) for group in groups.values()])) if groups else None
+    return [norm for group in groups.values() for norm in _norms_of_alike(group)]
 
 
-def _norm_of_alike(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+def _norms_of_alike(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     first = tensors[0]
+    parts = _small_ones_joined(tensors) if first.is_cpu else list(tensors)
+    if first.dtype not in HALF:
+        return internals.foreach_norm(parts)
     if not first.is_cpu:
-        wide = torch.float32 if first.dtype in HALF else None
-        norms = internals.foreach_norm(list(tensors), 2, dtype=wide)
-        return torch.linalg.vector_norm(torch.stack(list(norms)))  # type: ignore[no-any-return]
-    # On a CPU a foreach op is a loop with a fixed cost per tensor, and a dot product is the quickest pass.
-    squares, small, size = [], [], 0
-    for tensor in tensors:
-        count = tensor.numel()
-        if count > _SMALL:
-            squares.append(_sum_of_squares(tensor))
-            continue
-        small.append(tensor)
-        size += count
-        if size > _FLATTENED:
-            squares.append(_sum_of_squares(internals.flatten_tensors(small)))
-            small, size = [], 0
-    if small:
-        squares.append(_sum_of_squares(internals.flatten_tensors(small)))
-    return (squares[0] if len(squares) == 1 else torch.stack(squares).sum()).sqrt()
+        return internals.foreach_norm(parts, 2, dtype=torch.float32)
+    # Widening a whole tensor at once would add to the peak memory.
+    return [piece.float().norm() for part in parts for piece in part.reshape(-1).split(_WIDENED)]
 
 
-def _sum_of_squares(tensor: torch.Tensor) -> torch.Tensor:
-    flat = tensor if tensor.dim() == 1 else tensor.reshape(-1)
-    if flat.dtype not in HALF:
-        return flat.dot(flat)
-    return torch.stack([_sum_of_squares(part.float()) for part in flat.split(_FLATTENED)]).sum()
+def _small_ones_joined(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """On a CPU a foreach op is a loop with a fixed cost per tensor, which biases and norms' weights are not worth."""
+    small = [tensor for tensor in tensors if tensor.numel() <= _SMALL]
+    large = [tensor for tensor in tensors if tensor.numel() > _SMALL]
+    return [*large, internals.flatten_tensors(small)] if small else large

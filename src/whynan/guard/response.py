@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import shlex
 import tempfile
 from collections import deque
@@ -118,6 +119,10 @@ class Response:
         try:
             self._archive.save(folder, report, inquiry.replay, inquiry.setting, self._models(), plan)
         except Exception as error:  # a full disk, or a tensor that the format cannot hold: only the incident is lost
+            if os.path.isdir(folder):  # another run took this name meanwhile
+                finding.fixes = finding.fixes[1:] if plan is not None else finding.fixes
+                self._save(inquiry, finding, plan, repaired)
+                return
             finding.evidence["incident"] = f"not saved: {error}"
             finding.summary += f" (No incident was saved: {error}.)"
             if plan is not None:

@@ -88,6 +88,7 @@ class Op:
     arguments: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
     ignores: tuple[str, ...] = ()
+    shrinks: bool = False  # with a second operand between -1 and 1, it keeps a finite value finite
     is_query: bool = False  # of a size, a stride or the like
 
     @property
@@ -126,6 +127,7 @@ def described(overload: Any) -> Op:
         arguments=arguments,
         writes=writes,
         ignores=ignores,
+        shrinks=name in ("mul", "add", "sub") and not listwise and "out" not in arguments,
         is_query=_is_query(schema),
     )
 

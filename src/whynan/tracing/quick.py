@@ -55,11 +55,19 @@ def is_result_finite(op: Op, args: Any, result: Any) -> bool:
             return is_all_zeros(result) or math.isfinite((result.sum() if result.dim() else result).item())
         except (RuntimeError, NotImplementedError):  # an unusual layout
             return False
+    if result is None and not op.writes:
+        return True
+    if type(result) is tuple and not op.writes:
+        return all(is_result_finite(op, args, part) for part in result)
     if is_capturing():
         return True
     with internals.without_torch_function():
         written = Invocation.of(op, args, {}).written() if op.writes and not isinstance(result, Tensor) else ()
         return all(map(is_finite, (*tensors_in(result), *written)))
+
+
+def is_small(operand: Any) -> bool:
+    return type(operand) is float and -1.0 <= operand <= 1.0
 
 
 def is_capturing() -> bool:

@@ -24,7 +24,7 @@ _LAUNCHER = os.path.join(_WHYNAN, "launch") + os.sep
 _LONGEST_STACK = 40
 _plumbing: set[str] = set()
 
-Frames = list[tuple[CodeType, int]]
+Frames = Sequence[tuple[CodeType, int]]
 
 
 class Site:
@@ -44,7 +44,7 @@ class Site:
         while frame is not stop and frame is not None:
             frames.append((frame.f_code, frame.f_lasti))
             frame = frame.f_back
-        return cls(frames, call)
+        return cls(tuple(frames), call)  # the garbage collector stops following such a tuple, and never a list
 
     @classmethod
     def here(cls) -> Site:

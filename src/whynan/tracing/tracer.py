@@ -24,7 +24,7 @@ from whynan.tracing.invocation import Invocation
 from whynan.tracing.masks import pass_mask
 from whynan.tracing.ops import Op, Role, described
 from whynan.tracing.position import Position
-from whynan.tracing.quick import addresses, is_capturing, is_result_finite, narrows, spread_scale
+from whynan.tracing.quick import addresses, is_capturing, is_result_finite, is_small, narrows, spread_scale
 from whynan.tracing.rows import Batch
 from whynan.tracing.sites import Call, Site
 from whynan.tracing.trail import Birth, Trail
@@ -155,7 +155,9 @@ class Tracer(internals.Observer):
                 if role is _CARRIER or role is _EXPORT:
                     return result
                 if role is _COMPUTE or role is _IMPORT:
-                    if is_result_finite(op, args, result):
+                    if (op.shrinks and not kwargs and len(args) == 2 and is_small(args[1])) or is_result_finite(
+                        op, args, result
+                    ):
                         return result
                 elif role is _ALLOCATE and frame_above(1).f_code.co_filename == _FUNCTIONAL:
                     return result  # scratch space that torch fills at once, as for every dropout mask
@@ -239,7 +241,7 @@ class Tracer(internals.Observer):
                 differentiable = differentiable or any(item is not None and item.requires_grad for item in value)
         first = result[0] if isinstance(result, (tuple, list)) and result else result
         output, dtype = (address(first), first.dtype) if isinstance(first, Tensor) else (0, None)
-        record = Record(op, site, inputs, constants, output, dtype, differentiable)
+        record = Record(op, site, tuple(inputs), tuple(constants), output, dtype, differentiable)
         history = position.history
         history.recent.append(record)
         if in_task and self._follower.scaled is not None and not position.creating_graph:

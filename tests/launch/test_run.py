@@ -159,6 +159,7 @@ def test_the_demo_fails_is_repaired_and_learns(tmp_path):
     finding, losses = done.report["findings"][0], done.report["history"]["loss"]
     assert (done.status, finding["cause"], finding["module"]) == (0, "overflow", "blocks.2.down")
     assert "The loss is nan at the end" in done.stdout
+    assert "from nan" not in done.stdout
     assert finding["fixes"][0]["verified"]
     assert losses[-1] < 0.1
     assert not (tmp_path / "whynan-out").exists()

@@ -24,5 +24,5 @@ def demo(json: JsonOption = None, html: HtmlOption = None) -> None:
     assert guarded.report is not None
     status = output.deliver(guarded.report, sys.stdout)
     lost = f"{guarded.failed_steps} step{'s' * (guarded.failed_steps != 1)} lost"
-    typer.echo(f"\n3. With {lost}, the loss went from {guarded.losses[0]:.3f} to {guarded.losses[-1]:.3f}.")
+    typer.echo(f"\n3. With {lost}, the loss went from {guarded.first_loss:.3f} to {guarded.losses[-1]:.3f}.")
     raise typer.Exit(status or int(not guarded.learned))

@@ -26,9 +26,12 @@ class Run:
         return sum(not math.isfinite(loss) for loss in self.losses)
 
     @property
+    def first_loss(self) -> float:
+        return next(filter(math.isfinite, self.losses), math.nan)
+
+    @property
     def learned(self) -> bool:
-        finite = list(filter(math.isfinite, self.losses))
-        return math.isfinite(self.losses[-1]) and finite[-1] < finite[0] / 2
+        return self.losses[-1] < self.first_loss / 2
 
 
 def train(*, guarded: bool) -> Run:

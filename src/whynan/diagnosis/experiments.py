@@ -34,6 +34,10 @@ class CannotRun(Exception):
     """A rerun is not possible; the message says why."""
 
 
+class Pointless(CannotRun):
+    """The change leaves nothing to run, so the experiment is not worth listing."""
+
+
 class Repeatable(Protocol):
     def fails(self, change: Change) -> bool:
         """Whether the step still does harm. Raises `CannotRun`."""
@@ -59,6 +63,8 @@ def prove(diagnosis: Diagnosis, step: Repeatable, setting: Setting, low: torch.d
             if started + longest > deadline:
                 raise CannotRun(f"the experiments' budget of {TIME_BUDGET:.0f} s is spent")
             cured = not step.fails(trial.change)
+        except Pointless:
+            continue
         except CannotRun as reason:
             finding.experiments.append(Experiment(trial.name, "not_run", str(reason)))
             continue

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from whynan.repair import Plan
 
 _WINDOW = 100
+_PLAN_FIGURES = ("relative_error", "gradient_error", "headroom")
 _QUICK_REPLAY = 20.0  # seconds; a plan costs several replays, so a slower step gets one only when asked
 
 
@@ -100,7 +101,8 @@ class Response:
                 diagnosis.finding.summary += f" There is no verified repair: {str(reason).rstrip('.')}."
             return None
         self._journal.ranges = plan.report.ranges
-        diagnosis.finding.evidence["plan"] = plan.report.measurements
+        figures = plan.report.measurements
+        diagnosis.finding.evidence["plan"] = {name: figures[name] for name in _PLAN_FIGURES if name in figures}
         return plan
 
     def _apply_everywhere(self, inquiry: Inquiry, plan: Plan | None) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from whynan import internals
-from whynan.diagnosis.experiments import CannotRun, Change
+from whynan.diagnosis.experiments import CannotRun, Change, Pointless
 from whynan.guard import ambient
 from whynan.guard.recording import Entry, Held, Recording, leaves, mapped
 from whynan.numerics import HALF, tensors_in
@@ -24,8 +24,10 @@ def without_samples(entries: Sequence[Entry], samples: Sequence[int]) -> Callabl
     held = (leaf for entry in entries for leaf in leaves(entry.arguments) if isinstance(leaf, Held))
     size = next((len(h.tensor) for h in held if h.tensor.dim() and not isinstance(h.tensor, nn.Parameter)), 0)
     kept = next((row for row in range(size) if row not in samples), None)
-    if kept is None or max(samples) >= size:
-        raise CannotRun("no other sample is left" if kept is None else "the batch's rows could not be found")
+    if max(samples) >= size:
+        raise CannotRun("the batch's rows could not be found")
+    if kept is None:
+        raise Pointless("no other sample is left")
 
     def substitute(tensor: Tensor) -> Tensor:
         if tensor.dim() and tensor.numel() and (len(tensor) == size or (tensor.dim() == 1 and len(tensor) % size == 0)):

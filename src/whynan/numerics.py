@@ -29,6 +29,11 @@ class Census:
         return self.nan + self.positive_inf + self.negative_inf
 
     @property
+    def is_mask(self) -> bool:
+        """Whether there are non-finite values and all of them are -inf."""
+        return 0 < self.bad == self.negative_inf
+
+    @property
     def kind(self) -> str:
         return "NaN" if self.nan else "inf" if self.positive_inf else "-inf"
 

@@ -74,7 +74,7 @@ class StateChecks:
         tracer, counted = self._context.tracer, harm.census
         trail = tracer.trail_of(values) if tracer else None
         origin = trail and trail.origin
-        is_mask = counted.bad == counted.negative_inf and harm.kind != "optimizer state"
+        is_mask = counted.is_mask and harm.kind != "optimizer state"
         if origin and origin.birth in ("unwritten", "received"):
             accepted = True  # garbage is harmless until it is read, and then its trail leads here
         elif harm.kind == "buffer":
@@ -108,7 +108,7 @@ class StateChecks:
                     continue
                 counted, earlier = census(values), before.get(number, Census(0))
                 as_before = earlier.bad and (earlier.nan if counted.nan else kind == "buffer" or earlier == counted)
-                is_mask = counted.bad == counted.negative_inf and kind != "optimizer state"
+                is_mask = counted.is_mask and kind != "optimizer state"
                 is_sentinel = kind == "buffer" and counted.positive_inf == counted.size
                 deliberate = as_before or (kind == "buffer" and (is_mask or is_sentinel))
                 if tracer:
@@ -171,9 +171,7 @@ class StateChecks:
         for harm, values in self._offenders(buffers, context.step.backward_site):
             found = context.traced(harm, values)
             origin = found and found.origin
-            if harm.census.bad == harm.census.negative_inf or (
-                origin and origin.birth in ("constant", "unwritten") and not origin.in_batch
-            ):
+            if harm.census.is_mask or (origin and origin.birth in ("constant", "unwritten") and not origin.in_batch):
                 with aside():
                     context.inventory.tolerate(values)
             elif found is not None or context.inventory.was_finite(values):

@@ -132,7 +132,7 @@ class Follower:
                 continue
             shares = call.before[id(tensor)].shares if id(tensor) in call.before else self._shares(values)
             if search and not shares and call.op.role is not Role.IMPORT:
-                trail = self.adopt(values, "constant" if _is_mask(census(values)) else "unseen", "input")
+                trail = self.adopt(values, "constant" if census(values).is_mask else "unseen", "input")
                 shares = [(trail, bad_mask(values))] if trail else []
             for trail, where in shares:
                 self._note_use(trail.origin, tensor, where)
@@ -217,8 +217,8 @@ class Follower:
     def _born(self, call: Invocation, index: int, values: torch.Tensor, where: torch.Tensor) -> Trail:
         op, counted = call.op, census(values, where)
         given = [value for value in call.constants() if not math.isfinite(value)]
-        whole_constant = op.role is Role.IMPORT and (_is_mask(counted) or counted.bad == counted.size <= 8)
-        exported = self.exported if (given or whole_constant) and not _is_mask(counted) else None
+        whole_constant = op.role is Role.IMPORT and (counted.is_mask or counted.bad == counted.size <= 8)
+        exported = self.exported if (given or whole_constant) and not counted.is_mask else None
         if exported and exported.origin.step == self.position.step:
             return exported.extend(op.label, self.position.site(), counted.kind)
         garbage = (
@@ -267,10 +267,6 @@ class Follower:
             has_rows = has_rows and trail.length < 4
         rows = batch.rows(where) if has_rows and not of_weights else None
         return trail if rows is None else dataclasses.replace(trail, batch=batch.number, rows=rows)
-
-
-def _is_mask(counted: Census) -> bool:
-    return counted.bad > 0 and counted.bad == counted.negative_inf
 
 
 def _is_parameter(tensor: torch.Tensor) -> bool:

@@ -6,6 +6,7 @@ import pytest
 import whynan
 from tests.repair import models
 from tests.repair.checks import assert_repairs, solved
+from whynan.repair.plan import from_text, to_text
 
 VERSION_1 = Path(__file__).parent / "plans"
 
@@ -14,7 +15,7 @@ def test_a_saved_plan_loads_as_it_was(tmp_path):
     plan = solved(models.gpt_neo)[2]
     plan.save(tmp_path / "plan.json")
     loaded = whynan.Plan.load(tmp_path / "plan.json")
-    assert loaded == plan
+    assert loaded == plan == from_text(to_text(plan))
     assert loaded.report.measurements == plan.report.measurements
     assert (tmp_path / "plan.json").stat().st_size < 5000
 
@@ -62,7 +63,7 @@ def test_a_plan_can_scale_only_tensors_and_numbers(tmp_path):
 
 def test_unreadable_files_are_named(tmp_path):
     (tmp_path / "cut.json").write_bytes(b'{"whynan_plan": \xff')
-    with pytest.raises(whynan.InputError, match=r"cut\.json is not a whynan plan"):
+    with pytest.raises(whynan.InputError, match=r"cut\.json: this is not a whynan plan"):
         whynan.Plan.load(tmp_path / "cut.json")
     with pytest.raises(whynan.InputError, match=r"cannot read the plan .*absent\.json"):
         whynan.Plan.load(tmp_path / "absent.json")

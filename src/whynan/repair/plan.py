@@ -95,13 +95,8 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON, replacing `path` in one step."""
-        fields = {_VERSION_KEY: _VERSION, "dtype": self._dtype, "verification": serial.encode(self.report.measurements)}
-        lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items()]
-        for key, items in (("adjustments", self._adjustments), ("model", self._parts)):
-            rows = [{k: v for k, v in row.items() if v or k == "module"} for row in serial.encode(items)]
-            lines.append(f' "{key}": [' + ",".join(f"\n  {json.dumps(row)}" for row in rows) + "\n ]")
         try:
-            write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
+            write_text(path, to_text(self))
         except OSError as error:
             raise InputError(f"cannot write the plan {path}: {error.strerror}") from None
 
@@ -109,17 +104,33 @@ class Plan:
     def load(cls, path: str | os.PathLike[str]) -> Plan:
         """Read what `save` wrote, in this or an earlier release. Raises `InputError` for anything else."""
         try:
-            data = json.loads(Path(path).read_bytes())
-            serial.require_version(data, _VERSION_KEY, _VERSION, "plan")
-            stored = serial.decode(_Stored, data, "plan")
-            _validate(stored)
+            return from_text(Path(path).read_bytes())
         except OSError as error:
             raise InputError(f"cannot read the plan {path}: {error.strerror}") from None
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} is not a whynan plan: it is not valid JSON ({error})") from None
-        return cls(stored.dtype, stored.adjustments, stored.model, Report(measurements=stored.verification))
+
+
+def to_text(plan: Plan) -> str:
+    """The plan as JSON, with one adjustment or kind of module on each line."""
+    fields = {_VERSION_KEY: _VERSION, "dtype": plan._dtype, "verification": serial.encode(plan.report.measurements)}
+    lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items()]
+    for key, items in (("adjustments", plan._adjustments), ("model", plan._parts)):
+        rows = [{k: v for k, v in row.items() if v or k == "module"} for row in serial.encode(items)]
+        lines.append(f' "{key}": [' + ",".join(f"\n  {json.dumps(row)}" for row in rows) + "\n ]")
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def from_text(text: str | bytes) -> Plan:
+    """Read what `to_text` wrote, in this or an earlier release. Raises `InputError` for anything else."""
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"this is not a whynan plan: it is not valid JSON ({error})") from None
+    serial.require_version(data, _VERSION_KEY, _VERSION, "plan")
+    stored = serial.decode(_Stored, data, "plan")
+    _validate(stored)
+    return Plan(stored.dtype, stored.adjustments, stored.model, Report(measurements=stored.verification))
 
 
 def _some(names: list[str]) -> str:

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import time
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -17,6 +18,9 @@ import whynan
 from tests.command import whynan as command
 from tests.training import Net, batch, train_step
 from whynan.guard.ranks import Ranks
+from whynan.patching import patched
+from whynan.tracing.ops import Role
+from whynan.tracing.tracer import Tracer
 
 STACKS = ["ddp", "fsdp2", "tensor_parallel"]
 GUARDS = ["watch", "trace"]
@@ -73,6 +77,30 @@ def overflowing_on_one_rank():
     return {"report": guard.report.to_dict(), "weights": net[0].weight.flatten().tolist()}
 
 
+def gradient_that_arrives_at_once():
+    """Two stages, and a tracer so slow that a message has arrived by the time that it looks at the buffer."""
+
+    def slowed(remember):
+        return lambda self, op, *rest: time.sleep(0.2 * (op.role is Role.COLLECTIVE)) or remember(self, op, *rest)
+
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters())
+    with suppress(whynan.NumericalError), patched(Tracer, "_remember", slowed), whynan.trace() as traced:
+        received = torch.empty(6, 4)
+        if dist.get_rank() == 0:
+            hidden = model(torch.randn(6, 4))
+            dist.send(hidden.detach(), 1)
+            time.sleep(0.5)
+            dist.recv(received, 1)
+            hidden.backward(received)
+        else:
+            dist.recv(received, 0)
+            FAULTS["backward"](model(received.requires_grad_())).sum().backward()
+            dist.send(received.grad, 0)
+        optimizer.step()
+    return traced.report.to_dict()
+
+
 def collectives_in_healthy_steps():
     exchange, calls = Ranks._exchange, []
     Ranks._exchange = lambda ranks, flags, patience: calls.append(len(flags)) or exchange(ranks, flags, patience)
@@ -97,6 +125,7 @@ def rank_main(rank, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     results = {"repair": overflowing_on_one_rank(), "collectives": collectives_in_healthy_steps()}
+    results["early arrival"] = gradient_that_arrives_at_once()
     for stack in STACKS:
         results[f"{stack} bare"] = train(stack, "bare")
         results[f"{stack} skip"] = train(stack, "watch", "forward", "skip")
@@ -163,6 +192,12 @@ def test_skip_leaves_equal_finite_weights(ranks, stack):
 def test_a_backward_fault_is_located_by_the_next_step_at_the_latest(ranks, stack):
     finding = ranks[0][f"{stack} skip backward"]["report"]["findings"][-1]
     assert (finding["rank"], finding["cause"]) == (1, "singular_gradient")
+
+
+def test_a_value_that_arrives_at_once_is_still_the_senders(ranks):
+    for results in ranks:
+        (finding,) = results["early arrival"]["findings"]
+        assert (finding["rank"], finding["cause"]) == (1, "singular_gradient")
 
 
 def test_all_ranks_repair_together(ranks):

@@ -17,14 +17,18 @@ class Collectives:
         self.sent: dict[Origin, Trail] = {}  # this step's accidents in backward; they may survive only on another rank
         self._position, self._marks, self._unwritten = position, marks, unwritten
         self._awaited: dict[int, Trail] = {}
+        self._own: Trail | None = None
 
     def next_step(self) -> None:
         self.sent, self._awaited = {}, {}
 
-    def exchange(self, call: Invocation, operands: list[Trail | None]) -> None:
-        """`operands` are the trails in the op's tensors, which include the garbage in those that it will fill."""
+    def prepare(self, operands: list[Trail | None]) -> None:
+        """`operands` are the trails in the coming op's tensors, with the garbage in those that it will fill."""
         accidents = (t for t in operands if t and t.origin.birth not in ("unwritten", "received"))
-        own = min(accidents, key=blame_order, default=None)
+        self._own = min(accidents, key=blame_order, default=None)
+
+    def exchange(self, call: Invocation) -> None:
+        own, self._own = self._own, None
         if own is not None and len(self.sent) < _MOST_SENT and self._is_fresh_accident(own.origin):
             self.sent.setdefault(own.origin, own)
         op = call.op

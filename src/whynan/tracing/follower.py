@@ -57,6 +57,10 @@ class Follower:
             shares = self._shares(tensor)
             call.before[id(tensor)] = Before(tensor.clone(), shares)
 
+    def before_exchange(self, call: Invocation) -> None:
+        """Once a collective has been started, another rank's values may be in its tensors at any moment."""
+        self.collectives.prepare([self.trail_of(tensor) for _, tensor in call.operands()])
+
     def enter_model(self, tensor: torch.Tensor) -> None:
         """Note that `tensor` is part of the batch that a model is being given."""
         values = floats(tensor)
@@ -73,7 +77,7 @@ class Follower:
         if role is Role.ALLOCATE:
             self._allocated(call)
         elif role is Role.COLLECTIVE:
-            self.collectives.exchange(call, [self.trail_of(tensor) for _, tensor in call.operands()])
+            self.collectives.exchange(call)
         elif role is Role.EXPORT:
             trail = self.trail_of(call.arguments["self"])
             self.exported = trail if trail and not trail.origin.deliberate else self.exported

@@ -31,6 +31,7 @@ from whynan.tracing.trail import Birth, Trail
 
 _INERT, _CARRIER, _CAST, _COMPUTE = Role.INERT, Role.CARRIER, Role.CAST, Role.COMPUTE
 _COMPOSITE, _ALLOCATE, _IMPORT, _EXPORT = Role.COMPOSITE, Role.ALLOCATE, Role.IMPORT, Role.EXPORT
+_COLLECTIVE = Role.COLLECTIVE
 _FUNCTIONAL = torch.nn.functional.__file__
 _MOST_CLAMPED = 16
 _ops: dict[int, Op] = {}  # by `id`, as hashing an op is a Python call
@@ -141,6 +142,9 @@ class Tracer(internals.Observer):
             inputs = addresses(args, kwargs) if marks or self.protected or not forgettable else []
             marked = bool(marks) and not marks.keys().isdisjoint(inputs)
             careful = op.writes and (marked or (self.protected and self._is_fragile(args, inputs)))
+            if marked and role is _COLLECTIVE and not is_capturing():
+                with aside():
+                    self._follower.before_exchange(Invocation.of(op, args, kwargs))
         except Exception as error:
             self._fail(error)
             return func(*args, **kwargs)

@@ -8,7 +8,8 @@ import whynan
 from tests.repair import models
 from tests.repair.checks import error, logits
 from whynan.cli import main
-from whynan.frameworks import huggingface, sample_text
+from whynan.frameworks import pretrained, sample_text
+from whynan.frameworks.text_batches import text_batches
 from whynan.loading import load_function
 
 BATCH = models.token_batches(1, seed=9)[0]
@@ -53,9 +54,13 @@ def test_audit_and_fix_take_a_function(command, tmp_path):
     status, out, _ = command("audit", reference, "--json", "audit.json")
     assert (status, json.loads((tmp_path / "audit.json").read_text())["status"]) == (1, "failed")
     assert "blocks.0.down (matmul, float16)" in out
+    assert "Under autocast: no finite output, first wrong in blocks.0.down" in out
+    assert "relative error" not in out
     status, out, _ = command("fix", reference, "--save-plan", "plan.json", "--html", "fix.html")
     assert status == 0
-    assert "whynan run --plan" in out
+    assert "plan.json YOUR_SCRIPT.py" in out
+    assert "Scale the values that overflow in blocks.0.down and" in out
+    assert "Cost: 0% of the weights computed in float32" in out
     assert "blocks.0.down" in (tmp_path / "fix.html").read_text()
     assert whynan.Plan.load(tmp_path / "plan.json").fits(models.Tagger())
 
@@ -97,12 +102,73 @@ def test_an_island_cannot_be_exported_and_the_plan_is_still_saved(command, tmp_p
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("export", [False, True])
+def test_an_adapter_folder_is_loaded_on_its_base_model(command, tmp_path, export):
+    import peft
+    import transformers
+
+    save(models.llama, tmp_path / "base")
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+    adapted = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained("base"), config).eval()
+    adapted.save_pretrained("adapter")
+    expected = logits(adapted, BATCH)
+    status, out, err = command("fix", "adapter", "--save-plan", "plan.json", *["--export", "out"] * export)
+    assert status == 0, out + err
+    served = [adapted, transformers.AutoModelForCausalLM.from_pretrained("adapter")]
+    for model in served:
+        whynan.Plan.load("plan.json").apply(model)
+    for model in served + ([transformers.AutoModelForCausalLM.from_pretrained("out")] if export else []):
+        assert error(logits(model.half(), BATCH), expected) < 2e-2
+
+
+@pytest.mark.parametrize("kind", ["classifier", "prompt"])
+def test_an_adapter_may_bring_a_head_or_a_prompt(command, tmp_path, kind):
+    import peft
+    import transformers
+
+    save(models.llama, tmp_path / "base")
+    if kind == "classifier":
+        base = transformers.AutoModelForSequenceClassification.from_pretrained("base", num_labels=3)
+        config = peft.LoraConfig(r=2, task_type="SEQ_CLS")
+    else:
+        base = transformers.AutoModelForCausalLM.from_pretrained("base")
+        config = peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")
+    adapted = peft.get_peft_model(base, config)
+    adapted.save_pretrained("adapter")
+    status, out, err = command("fix", "adapter", "--save-plan", "plan.json", "--mode", "half")
+    assert status == 0, out + err
+    assert whynan.Plan.load("plan.json").fits(adapted)
+
+
+def test_a_model_that_needs_more_than_text_is_sent_to_a_function(command, tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    picture = sizes | {"image_size": 4, "patch_size": 2}
+    both = transformers.CLIPConfig(text_config=sizes | {"vocab_size": 96}, vision_config=picture)
+    save(lambda: [transformers.CLIPModel(both)], tmp_path / "pictures and text")
+    transformers.ViTModel(transformers.ViTConfig(**picture)).save_pretrained("pictures")
+    models.llama()[0].save_pretrained("no tokenizer")
+    files = {
+        "pipeline/model_index.json": {},
+        "unet/config.json": {"_class_name": "UNet2DModel", "_diffusers_version": "0.35.0"},
+        "unknown/config.json": {"model_type": "of_my_own"},
+        "orphan/adapter_config.json": {"peft_type": "LORA"},
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(json.dumps(content))
+    for folder in (*tmp_path.iterdir(), tmp_path / "pictures" / "model.safetensors"):
+        status, out, err = command("audit", folder)
+        assert (status, out, err.count("\n"), "file.py:function" in err) == (2, "", 1, True), err
+
+
 def test_text_becomes_two_or_more_batches_with_a_loss(tmp_path):
     save(models.mt5, tmp_path)
     (tmp_path / "text.txt").write_text("a b c\td e\n\nf g h i j k\n")
     samples = sample_text.read_samples(tmp_path / "text.txt")
     assert [(sample.prompt, sample.answer) for sample in samples] == [("a b c", "d e"), ("f g h i", "j k")]
-    batches = huggingface.load(str(tmp_path)).batches(samples)
+    batches = text_batches(pretrained.load(str(tmp_path)), samples)
     assert [(batch["input_ids"].numel(), batch["labels"].numel()) for batch in batches] == [(3, 2), (4, 2)]
 
 
@@ -164,8 +230,10 @@ def test_flan_t5_small_runs_with_every_weight_in_float16(command, tmp_path):
     import transformers
 
     assert command("fix", "google/flan-t5-small", "--export", "out")[0] == 0
-    checkpoint = huggingface.load("google/flan-t5-small")
-    (batch,) = checkpoint.batches([sample_text.Sample("Which planet is known for its rings?", "Saturn has rings.")])
+    checkpoint = pretrained.load("google/flan-t5-small")
+    (batch,) = text_batches(
+        checkpoint, [sample_text.Sample("Which planet is known for its rings?", "Saturn has rings.")]
+    )
     exported = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "out").half()
     truth, guess = (logits(model, batch).double().log_softmax(-1) for model in (checkpoint.model, exported))
     assert torch.sum(truth.exp() * (truth - guess), -1).mean() < 1e-5

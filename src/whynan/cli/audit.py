@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Annotated
 
 import typer
@@ -27,6 +26,6 @@ def audit(
 
     output, target, only = Output(json, html), models.parse_dtype(dtype, *_DTYPES), models.parse_mode(mode)
     loaded = models.load_model(model, text, trust_remote_code)
-    with models.progress() as say:
+    with loaded.in_use() as say:
         report = repair.audit(loaded.model, loaded.batches, target, mode=only, progress=say)
-    raise typer.Exit(output.deliver(report, sys.stdout))
+    raise typer.Exit(models.deliver(report, output))

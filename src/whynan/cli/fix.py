@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -35,10 +34,10 @@ def fix(
     export = export and exporting.require_free(export, model)
     if export and any(path and path.resolve().is_relative_to(export) for path in (save_plan, json, html)):
         raise InputError(f"cannot export to {export}: another output would be written inside it")
-    loaded = models.load_model(model, text, trust_remote_code)
+    loaded = models.load_model(model, text, trust_remote_code, for_export=export is not None)
     if export and loaded.checkpoint is None:
         raise InputError("--export needs a Transformers model; for any other, use --save-plan")
     outputs = delivery.Outputs(save_plan, export, loaded.checkpoint)
-    with models.progress() as say:
+    with loaded.in_use() as say:
         report = delivery.fix_and_save(Batches(loaded.model, loaded.batches, only), target, outputs, say)
-    raise typer.Exit(output.deliver(report, sys.stdout))
+    raise typer.Exit(models.deliver(report, output))

@@ -6,23 +6,26 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from whynan.cli.output import EXIT_STATUS, Output
 from whynan.errors import InputError
 
 if TYPE_CHECKING:
     import torch
 
+    from whynan.findings import Report
     from whynan.frameworks.huggingface import Checkpoint
 
 ModelArgument = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL", help="A Hugging Face name or folder, or file.py:function returning (model, batches)."
+        metavar="MODEL",
+        help="A Hugging Face model or adapter (name or folder), or file.py:function returning (model, batches).",
     ),
 ]
 TextOption = Annotated[
@@ -39,9 +42,26 @@ _QUIET_SECONDS = 5.0
 
 @dataclass
 class Loaded:
+    """What MODEL names. `checkpoint` is set for a Transformers model, and `from_text` if whynan made the batches."""
+
     model: torch.nn.Module
     batches: Any
     checkpoint: Checkpoint | None
+    from_text: bool = False
+
+    @contextmanager
+    def in_use(self) -> Iterator[Callable[[str], None]]:
+        """Show progress, and say what to do about a model that needs more than the text that it was given."""
+        from whynan.frameworks.pretrained import OWN_BATCHES
+        from whynan.repair.bench import BatchError
+
+        try:
+            with _progress() as say:
+                yield say
+        except BatchError as error:
+            if not self.from_text:
+                raise
+            raise InputError(f"the model does not run on text alone ({error.crash}); {OWN_BATCHES}") from None
 
 
 def parse_dtype(name: str, *allowed: str) -> torch.dtype:
@@ -60,8 +80,9 @@ def parse_mode(mode: str | None) -> Any:
     return mode
 
 
-def load_model(name: str, text: Path | None, trust_remote_code: bool) -> Loaded:
-    from whynan.frameworks import huggingface, sample_text
+def load_model(name: str, text: Path | None, trust_remote_code: bool, for_export: bool = False) -> Loaded:
+    from whynan.frameworks import huggingface, pretrained, sample_text
+    from whynan.frameworks.text_batches import text_batches
 
     if name.endswith(".py") or name.rpartition(":")[0].endswith(".py"):
         if text:
@@ -69,12 +90,24 @@ def load_model(name: str, text: Path | None, trust_remote_code: bool) -> Loaded:
         model, batches = _build(name)
         return Loaded(model, batches, huggingface.as_checkpoint(model, name))
     samples = sample_text.read_samples(text) if text else sample_text.BUILT_IN
-    checkpoint = huggingface.load(name, trust_remote_code)
-    return Loaded(checkpoint.model, checkpoint.batches(samples), checkpoint)
+    checkpoint = pretrained.load(name, trust_remote_code, merge=for_export)
+    return Loaded(checkpoint.model, text_batches(checkpoint, samples), checkpoint, from_text=True)
+
+
+def deliver(report: Report, output: Output) -> int:
+    """Save the report as it is, print it with its measurements in words, and return the exit status."""
+    from whynan.render.terminal import print_report
+    from whynan.repair.wording import readable
+
+    try:
+        output.save(report)
+    finally:
+        print_report(replace(report, measurements=readable(report.measurements)), sys.stdout)
+    return EXIT_STATUS[report.status]
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
+def _progress() -> Iterator[Callable[[str], None]]:
     """Show each stage on stderr: in place on a terminal, and elsewhere as a line every few seconds."""
     from rich.console import Console
 

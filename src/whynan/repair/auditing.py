@@ -19,13 +19,12 @@ from whynan.repair.bench import Bench, BrokenModelError, NoPlanError, Progress, 
 from whynan.repair.departure import find_departure
 from whynan.repair.graph import Graph
 from whynan.repair.loss_scales import working_scales
-from whynan.repair.outline import outline
 from whynan.repair.patch import patch_of
-from whynan.repair.plan import Plan
 from whynan.repair.ranges import TOP, headroom, layer_ranges
 from whynan.repair.search import Search
 from whynan.repair.solver import Goal, Solution
 from whynan.repair.subjects import HALF, STOCK, Batches, in_words, laboratory
+from whynan.repair.wording import describe_plan
 
 
 def audit(
@@ -143,10 +142,9 @@ class _Audit:
         found = list(describing.constant_findings(graph))
         passing = [mode for mode, verdict in self._verdicts.items() if not verdict.problem]
         if hidden := [value for value in graph.overflows() if value.mode in passing]:
-            found.append(describing.overflow_finding("warning", hidden, dtype))
-            found[
-                -1
-            ].summary += f" {in_words(hidden[0].mode).capitalize()} it is hidden, and the output is still close."
+            harmless = describing.overflow_finding("warning", hidden, dtype)
+            harmless.summary += f" {in_words(hidden[0].mode).capitalize()} it is hidden, and the output is still close."
+            found.append(harmless)
         if lost := describing.underflows(graph):
             found.append(describing.underflow_finding("warning", lost, dtype))
         found += filter(None, [describing.thin_headroom(graph)])
@@ -163,7 +161,11 @@ class _Audit:
         share = sum(weights[name].numel() for name in kept) / sum(weight.numel() for weight in weights.values())
         names = ", ".join(sorted({name.split(".")[-2] if "." in name else name for name in kept}))
         outcome = f"Even so, {verdict.problem}." if verdict.problem else "Loaded that way, it matches float32."
-        self._measurements |= {"from_pretrained_kl": verdict.gap.kl, "from_pretrained_float32_weight_share": share}
+        self._measurements |= {
+            "from_pretrained_kl": verdict.gap.kl,
+            "from_pretrained_relative_error": verdict.gap.output,
+            "from_pretrained_float32_weight_share": share,
+        }
         summary = (
             f"from_pretrained(dtype={dtype}) differs from .half(): it keeps {names} in float32, {share:.0%} of the "
             f"weights. {outcome} .half(), DeepSpeed and autocast all compute those layers in {dtype} again."
@@ -171,12 +173,11 @@ class _Audit:
         yield Finding("note", "unknown", summary)
 
     def _fixes(self) -> list[Fix]:
-        model = self._bench.model
-        if any(map(patch_of, model.modules())):
+        if any(map(patch_of, self._bench.model.modules())):
             return [Fix("Remove the plan that is applied, and run `whynan fix` on these batches.")]
         try:
             attempt = self._search.run()
         except NoPlanError as error:
             return [Fix(f"Use a wider dtype, as {error}")]
-        plan = Plan(dtype_name(self._bench.dtype), attempt.adjustments, outline(model), Report())
-        return [Fix(f"{plan.describe()} `whynan fix` saves such a plan.", verified=True)]
+        description = describe_plan(self._search.graph, attempt.solution, attempt.adjustments)
+        return [Fix(f"{description} `whynan fix` saves such a plan.", verified=True)]

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from whynan.errors import InputError, WhynanError
-from whynan.repair import comparing
+from whynan.repair import comparing, tolerance
 from whynan.repair.boundaries import Boundaries
 from whynan.repair.comparing import Gap, Tensors
 from whynan.repair.graph import Graph
@@ -21,13 +22,6 @@ from whynan.repair.subjects import AUTOCAST, STEP, Batches, Subject
 
 Progress = Callable[[str], None]
 
-# A float16 run passes if it is within the first gap, or no further off than bfloat16 is and within the second.
-_CLOSE = Gap(output=4e-3, kl=1e-4, gradient=3e-2)
-_FURTHEST = Gap(output=0.25, kl=0.1, gradient=math.inf)
-_CLOSE_FOR_BFLOAT16 = Gap(output=0.1, kl=2e-2, gradient=0.5)
-# Where the typical row is far better than bfloat16's, a few unstable tokens may be this many times worse.
-_BAD_LUCK = Gap(output=3.0, kl=10.0, gradient=3.0)
-_LOST = 0.5  # A gradient that rounding alone moves this far cannot be verified, and the report says so.
 _LOWEST_SCALE = 2.0**-24
 
 
@@ -39,11 +33,20 @@ class BrokenModelError(NoPlanError):
     """The model is not finite in float32 either."""
 
 
+class BatchError(InputError):
+    """The model raises on a batch in float32. `crash` is that exception in one line."""
+
+    def __init__(self, batch: int, crash: str) -> None:
+        super().__init__(f"the model cannot run batch {batch} in float32: {crash}")
+        self.crash = crash
+
+
 @dataclass
 class Run:
-    """What one pass gave. `crash` is the exception that ended it, if one did."""
+    """What one pass gave. `tokens` marks the rows that are not padding, and `crash` is the exception that ended it."""
 
     outputs: Tensors
+    tokens: Tensors = field(default_factory=dict)
     gradients: Tensors | None = None
     scale: float | None = None
     crash: str | None = None
@@ -84,7 +87,8 @@ class Bench:
             with self.subject.running(batch, mode, precision) as forward:
                 with by.following() if by else nullcontext():
                     result = forward()
-                run, loss = Run(comparing.keep_outputs(result)), comparing.loss_of(result)
+                run = Run(comparing.keep_outputs(result), comparing.real_tokens(result, self.subject.inputs(batch)))
+                loss = comparing.loss_of(result)
                 del result
                 while scale and not self.backward_crash and loss is not None and math.isfinite(loss.detach()):
                     run.gradients, run.scale = comparing.backward(self.model, loss, scale), scale
@@ -103,7 +107,7 @@ class Bench:
             if run.crash:
                 self.backward_crash, run = run.crash, self.run(batch, self.subject.modes[0], torch.float32)
             if run.crash:
-                raise InputError(f"the model cannot run batch {batch} in float32: {run.crash}")
+                raise BatchError(batch, run.crash)
             if not run.outputs:
                 raise InputError("the model returns no floating-point tensor to compare with float32")
             if any(output.isnan().any() or output.isposinf().any() for output in run.outputs.values()):
@@ -127,7 +131,7 @@ class Bench:
                     self._yardsticks[batch, mode] = None
                     self.run(batch, mode, torch.float32, scale, Recorder(graph, mode, (torch.float32,)))
                 elif scale:
-                    self._yardsticks[batch, mode] = self._gap(batch, run)
+                    self._yardsticks[batch, mode] = self.gap(batch, run)
         if isinstance(self.subject, Batches):
             # Training may take other paths, and they constrain the scales too.
             self.subject.training = True
@@ -139,14 +143,14 @@ class Bench:
         graph.close()
         return graph
 
-    def runs_at_all(self, mode: str) -> str | None:
+    def why_unsupported(self, mode: str) -> str | None:
         """Why the model's code supports neither half-precision dtype in this mode, or None if it does."""
         return None if self._yardsticks.get((0, mode), True) else self.run(0, mode, self.dtype).crash
 
     def _yardstick(self, batch: int, mode: str) -> Gap | None:
         if (batch, mode) not in self._yardsticks:
             run = self.run(batch, mode, torch.bfloat16, 1.0)
-            self._yardsticks[batch, mode] = None if run.crash else self._gap(batch, run)
+            self._yardsticks[batch, mode] = None if run.crash else self.gap(batch, run)
         return self._yardsticks[batch, mode]
 
     def check(
@@ -156,7 +160,7 @@ class Bench:
         reference = self.reference(batch)
         self.say(f"checking batch {batch + 1} of {self.subject.size} ({mode})")
         with under():
-            run = self.run(batch, mode, self.dtype, self.first_scale(batch, mode))
+            run = self.run(batch, mode, self.dtype, self._first_scale(batch, mode))
             fused_fails = self._fused_fails(batch, mode)
         verdict = self.judge(batch, mode, run)
         if fused_fails and not verdict.problem:
@@ -169,7 +173,7 @@ class Bench:
     def judge(self, batch: int, mode: str, run: Run) -> Verdict:
         if run.crash:
             return Verdict(batch, mode, Gap(math.inf), f"it raises {run.crash}", crashed=True)
-        gap = self._gap(batch, run)
+        gap = self.gap(batch, run)
         verdict = Verdict(batch, mode, gap, scale=run.scale)
         if math.isinf(gap.output):
             return replace(verdict, problem="the output is not finite")
@@ -190,24 +194,13 @@ class Bench:
         with fused_attention(True), torch.no_grad():
             return any(output.isnan().any() for output in self.run(batch, mode, self.dtype).outputs.values())
 
-    def _exceeds(self, batch: int, measure: str, found: Gap) -> bool:
-        error = getattr(found, measure)
-        if error is None or error <= getattr(_CLOSE if self.dtype == torch.float16 else _CLOSE_FOR_BFLOAT16, measure):
+    def _exceeds(self, batch: int, measure: tolerance.Measure, gap: Gap) -> bool:
+        if tolerance.is_close(gap, measure, self.dtype):
             return False
-        if self.dtype != torch.float16 or error > getattr(_FURTHEST, measure):
-            return True
-        # One near-tie in a sharp softmax can decide an error, so every bfloat16 run at hand counts.
-        for mode in (None, *self.subject.modes):
-            gaps = [*self._yardsticks.values(), mode and self._yardstick(batch, mode)]
-            errors = [getattr(gap, measure, None) or 0.0 for gap in gaps]
-            allowed = max(filter(math.isfinite, errors), default=0.0)
-            if found.median_row * 4 < max((gap.median_row for gap in gaps if gap), default=0.0):
-                allowed *= getattr(_BAD_LUCK, measure)
-            if error <= allowed or (measure == "gradient" and allowed > _LOST):
-                return False
-        return any(self._yardsticks.values()) or error > 8 * getattr(_CLOSE, measure)
+        at_hand, more = list(self._yardsticks.values()), (self._yardstick(batch, mode) for mode in self.subject.modes)
+        return self.dtype != torch.float16 or not tolerance.is_rounding(gap, measure, itertools.chain(at_hand, more))
 
-    def first_scale(self, batch: int, mode: str) -> float:
+    def _first_scale(self, batch: int, mode: str) -> float:
         """A loss scale that puts the largest gradient near the top of float16, as a dynamic scaler would."""
         gradients = self.reference(batch).gradients
         if self.dtype != torch.float16 or not gradients:
@@ -215,9 +208,10 @@ class Bench:
         peak = max(float(gradient.abs().max()) for gradient in gradients.values())
         return self._scales.get(mode) or min(2.0 ** floor_log2(2.0**13 / max(peak, 1e-20)), 2.0**23)
 
-    def _gap(self, batch: int, run: Run) -> Gap:
+    def gap(self, batch: int, run: Run) -> Gap:
+        """How far `run` is from float32."""
         reference = self.reference(batch)
-        gap = comparing.output_gap(run.outputs, reference.outputs)
+        gap = comparing.output_gap(run.outputs, reference.outputs, reference.tokens)
         if run.gradients is None or reference.gradients is None:
             return gap
         return replace(gap, gradient=comparing.gradient_error(run.gradients, reference.gradients))

@@ -25,15 +25,11 @@ Tensors = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Gap:
-    """A run's distance from float32: relative errors, and the mean KL divergence per row of any logits.
-
-    `median_row` is the relative error of a typical row, which a few unstable tokens do not move.
-    """
+    """A run's distance from float32: relative errors, and the mean KL divergence per token of any logits."""
 
     output: float = 0.0
     kl: float | None = None
     gradient: float | None = None
-    median_row: float = 0.0
 
 
 def loss_of(result: Any) -> Tensor | None:
@@ -48,12 +44,33 @@ def loss_of(result: Any) -> Tensor | None:
 
 
 def keep_outputs(result: Any) -> Tensors:
-    kept = {}
-    for name, tensor in floats_in(result):
-        if tensor.numel():
-            rows = max(_KEPT_OUTPUTS // (tensor.shape[-1] if tensor.ndim else 1), 1)
-            kept[name] = sample_rows(tensor, rows).cpu()
-    return kept
+    """Every floating-point output as rows. Of a very large one, only some rows."""
+    return {name: sample_rows(tensor, _rows_kept(tensor)).cpu() for name, tensor in floats_in(result) if tensor.numel()}
+
+
+def real_tokens(result: Any, batch: Any) -> Tensors:
+    """For each output of logits whose padding the batch marks, which of its kept rows are not padding.
+
+    A model is never trained on what it predicts there, so rounding moves those rows far more than any that are read.
+    """
+    if not isinstance(batch, Mapping):
+        return {}
+    outputs, mask = dict(floats_in(result)), batch.get("attention_mask")
+    if any(name.startswith("encoder_") for name in outputs):
+        labels = batch.get("labels")
+        mask = batch.get("decoder_attention_mask", labels >= 0 if isinstance(labels, Tensor) else None)
+    if not isinstance(mask, Tensor) or is_float(mask):
+        return {}
+    rows = {
+        name: sample_rows(mask[..., None], _rows_kept(tensor)).flatten().bool().cpu()
+        for name, tensor in outputs.items()
+        if name.endswith("logits") and tensor.numel() and tensor.shape[:-1] == mask.shape
+    }
+    return {name: real for name, real in rows.items() if real.any()}
+
+
+def _rows_kept(output: Tensor) -> int:
+    return max(_KEPT_OUTPUTS // (output.shape[-1] if output.ndim else 1), 1)
 
 
 def backward(model: nn.Module, loss: Tensor, scale: float) -> Tensors:
@@ -93,13 +110,13 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
     return difference / (max(size, 1.0) if expected.numel() == 1 or not size else size)
 
 
-def output_gap(found: Tensors, expected: Tensors) -> Gap:
+def output_gap(found: Tensors, expected: Tensors, tokens: Tensors) -> Gap:
+    """The relative error covers every row. The KL leaves out those that `tokens` marks as padding."""
     if found.keys() != expected.keys():
         return Gap(math.inf)
-    divergences = [_divergence(found[name], expected[name]) for name in expected if name.endswith("logits")]
-    error = max((relative_error(found[name], expected[name]) for name in expected), default=0.0)
-    rows = (_median_row(found[name], expected[name]) for name in expected if math.isfinite(error))
-    return Gap(error, max(divergences, default=None), median_row=max(rows, default=0.0))
+    logits = (name for name in expected if name.endswith("logits"))
+    divergence = max((_divergence(found[name], expected[name], tokens.get(name)) for name in logits), default=None)
+    return Gap(max((relative_error(found[name], expected[name]) for name in expected), default=0.0), divergence)
 
 
 def gradient_error(found: Tensors, expected: Tensors) -> float:
@@ -111,15 +128,11 @@ def gradient_error(found: Tensors, expected: Tensors) -> float:
     return max(whole, statistics.median([relative_error(*pair) for pair in pairs if pair[1].any()] or [0.0]))
 
 
-def _median_row(found: Tensor, expected: Tensor) -> float:
-    counted = expected.abs() < SENTINEL
-    errors = (found - expected).where(counted, 0).norm(dim=-1) / expected.where(counted, 0).norm(dim=-1)
-    return float(errors.nanmedian().nan_to_num(0.0)) if expected.numel() > 1 else 0.0
-
-
-def _divergence(found: Tensor, expected: Tensor) -> float:
+def _divergence(found: Tensor, expected: Tensor, counted: Tensor | None) -> float:
     if found.shape != expected.shape:
         return math.inf
+    if counted is not None:
+        found, expected = found[counted], expected[counted]
     truth, guess = expected.double().log_softmax(-1), found.double().log_softmax(-1)
     divergence = float((truth.exp() * (truth - guess)).where(truth > -SENTINEL, 0).sum(-1).mean())
     return max(divergence, 0.0) if math.isfinite(divergence) else math.inf

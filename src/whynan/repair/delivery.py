@@ -21,6 +21,7 @@ from whynan.repair.ranges import layer_ranges
 from whynan.repair.search import Search
 from whynan.repair.solver import Goal
 from whynan.repair.subjects import Batches, laboratory
+from whynan.repair.wording import closeness
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def _refused(search: Search | None, error: NoPlanError) -> Report:
 def _say_how_to_use(plan: Plan, outputs: Outputs) -> None:
     for finding in plan.report.findings:
         if outputs.plan:
-            command = f"whynan run --plan {shlex.quote(str(outputs.plan))} train.py"
+            command = f"whynan run --plan {shlex.quote(str(outputs.plan))} YOUR_SCRIPT.py"
             finding.fixes = [replace(fix, command=command) for fix in finding.fixes]
         elif finding.fixes and not outputs.export:
             finding.summary += " Nothing was saved: add --save-plan FILE or --export DIR."
@@ -78,7 +79,7 @@ def _exported(search: Search, plan: Plan, checkpoint: Checkpoint, subject: Batch
         "export_relative_error": max(verdict.gap.output for verdict in verdicts),
     }
     summary = (
-        f"Exported to {folder}, for inference only. Reloaded by Transformers alone, it matches float32 both with "
-        f"dtype={dtype} and with every weight in {dtype}."
+        f"Exported to {folder}, for inference only. Reloaded by Transformers alone, its outputs "
+        f"{closeness(verdicts, search.bench.dtype)}, both with dtype={dtype} and with every weight in {dtype}."
     )
     return Finding("note", "unknown", summary, evidence={"export": str(folder)})

@@ -11,15 +11,11 @@ from whynan.numerics import dtype_name
 from whynan.repair.graph import BOUNDARY, Constant, Graph, Value
 from whynan.repair.magnitudes import extremes
 from whynan.repair.ranges import TOP
+from whynan.repair.wording import about
 
 _THIN = 2.0
 _FLUSHED = 0.01
 _OP_WORDS = {**dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), "matmul"), "_to_copy": "cast", "weight": "cast"}
-
-
-def about(number: float) -> str:
-    """Recordings are in bfloat16, which keeps three digits."""
-    return f"{float(f'{number:.3g}'):,.0f}" if 100 <= abs(number) < 1e9 else f"{number:.3g}"
 
 
 def located(finding: Finding, where: Value | Constant, dtype: torch.dtype) -> Finding:

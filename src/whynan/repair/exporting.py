@@ -13,13 +13,13 @@ from whynan.files import new_folder
 from whynan.frameworks.huggingface import Checkpoint
 from whynan.numerics import dtype_name
 from whynan.repair.bench import Bench, NoPlanError, Verdict
-from whynan.repair.describing import about
 from whynan.repair.exponents import Knob
 from whynan.repair.graph import join
 from whynan.repair.ranges import TOP, headroom, tightest
 from whynan.repair.search import Search
 from whynan.repair.solver import Goal, Solution, solve
 from whynan.repair.subjects import HALF, STOCK, Batches, stand_ins
+from whynan.repair.wording import about
 
 _LABEL = """# For inference in {dtype}
 

@@ -10,7 +10,8 @@ from torch import nn
 
 from whynan.errors import InputError
 from whynan.findings import Finding, Fix, Report
-from whynan.numerics import HALF, dtype_name
+from whynan.numerics import HALF as HALF_DTYPES
+from whynan.numerics import dtype_name
 from whynan.repair import layout
 from whynan.repair.bench import Bench, Progress
 from whynan.repair.binding import require_unpatched
@@ -20,8 +21,9 @@ from whynan.repair.plan import Plan
 from whynan.repair.ranges import headroom, layer_ranges
 from whynan.repair.search import Attempt, Search
 from whynan.repair.solver import Goal, Solution
-from whynan.repair.subjects import STEP, Batches, FailingStep, Step, in_words, laboratory
+from whynan.repair.subjects import HALF, STEP, Batches, FailingStep, Step, in_words, laboratory
 from whynan.repair.timing import added_time
+from whynan.repair.wording import closeness, describe_plan
 
 _GROWING = Goal(headroom=64.0, margin=8.0)
 _NOISY_OUTPUTS, _NOISY_GRADIENTS = 0.03, 0.25
@@ -43,7 +45,7 @@ def fix(
 
     Raises a `WhynanError` with the reason if no plan passes.
     """
-    bench = Bench(Batches(model, batches, mode), require_half(dtype), progress)
+    bench = Bench(Batches(model, batches, mode), _require_half(dtype), progress)
     require_unpatched(model.modules())
     with laboratory():
         return verified_plan(Search(bench, Goal()))
@@ -54,14 +56,14 @@ def plan_for_step(model: nn.Module, step: Step, dtype: torch.dtype) -> Plan:
 
     `step(precision)` reruns the forward pass on stand-in parameters and returns the loss; None means as trained.
     """
-    bench = Bench(FailingStep(model, step, require_half(dtype)), dtype)
+    bench = Bench(FailingStep(model, step, _require_half(dtype)), dtype)
     require_unpatched(model.modules())
     with laboratory():
         return verified_plan(Search(bench, _GROWING))
 
 
-def require_half(dtype: torch.dtype) -> torch.dtype:
-    if dtype not in HALF:
+def _require_half(dtype: torch.dtype) -> torch.dtype:
+    if dtype not in HALF_DTYPES:
         raise InputError(f"a plan can be made for float16 or bfloat16, not for {dtype_name(dtype)}")
     return dtype
 
@@ -69,7 +71,8 @@ def require_half(dtype: torch.dtype) -> torch.dtype:
 def verified_plan(search: Search) -> Plan:
     attempt = search.run()
     report = Report(ranges=layer_ranges(search.graph, attempt.solution if attempt.adjustments else None))
-    plan = Plan(dtype_name(search.bench.dtype), attempt.adjustments, outline(search.bench.model), report)
+    description = describe_plan(search.graph, attempt.solution, attempt.adjustments)
+    plan = Plan(dtype_name(search.bench.dtype), attempt.adjustments, outline(search.bench.model), description, report)
     report.measurements = _measurements(search, attempt)
     report.findings = [_outcome(search, attempt, plan), *_caveats(search, attempt)]
     return plan
@@ -79,7 +82,6 @@ def _outcome(search: Search, attempt: Attempt, plan: Plan) -> Finding:
     size, unseen, dtype = search.bench.subject.size, len(search.unseen), dtype_name(search.bench.dtype)
     errors = [verdict.gap.gradient for verdict in attempt.verdicts]
     has_gradients = all(error is not None and error <= _NOISY_GRADIENTS for error in errors)
-    compared = "Outputs and gradients" if has_gradients else "Outputs (gradients are not verified)"
     if search.modes == [STEP]:
         data = "on the failing batch, the only one available"
     elif size == 1:
@@ -87,7 +89,9 @@ def _outcome(search: Search, attempt: Attempt, plan: Plan) -> Finding:
     else:
         data = f"on {size} batches, {unseen or 'none'} of them unseen by the solver"
     modes = "" if search.modes == [STEP] else " " + " and ".join(map(in_words, search.modes)) + ","
-    checked = f"{compared} match float32{modes} {data}."
+    compared = "Outputs and gradients" if has_gradients else "Outputs"
+    checked = f"{compared} {closeness(attempt.verdicts, search.bench.dtype)}{modes} {data}."
+    checked += "" if has_gradients else " Gradients are not verified."
     if not plan:
         return Finding("note", "unknown", f"The model needs no repair for {dtype}, so the plan is empty. {checked}")
     if overflows := search.graph.overflows():
@@ -102,7 +106,7 @@ def _outcome(search: Search, attempt: Attempt, plan: Plan) -> Finding:
 def _caveats(search: Search, attempt: Attempt) -> Iterator[Finding]:
     for mode, reason in search.skipped.items():
         yield Finding("warning", "unknown", f"Nothing is verified {in_words(mode)}: the model raises {reason}")
-    if "half" in search.modes and (buffer := beyond_range(search.bench.model.named_buffers(), search.bench.dtype)):
+    if HALF in search.modes and (buffer := beyond_range(search.bench.model.named_buffers(), search.bench.dtype)):
         yield Finding("warning", "overflow", f"{buffer} Keep that module in float32 when you cast the model.")
     if search.bench.backward_crash:
         yield Finding(
@@ -112,7 +116,7 @@ def _caveats(search: Search, attempt: Attempt) -> Iterator[Finding]:
         yield thin
     if (worst := max(verdict.gap.output for verdict in attempt.verdicts)) > _NOISY_OUTPUTS:
         summary = (
-            f"The output is up to {worst:.0%} away from float32. Rounding alone moves it about as far in bfloat16."
+            f"The output is up to {worst:.0%} away from float32. Rounding alone moves it at least as far in bfloat16."
         )
         yield Finding("warning", "unknown", summary, phase="forward")
     if (worst := max(verdict.gap.gradient or 0.0 for verdict in attempt.verdicts)) > _NOISY_GRADIENTS:

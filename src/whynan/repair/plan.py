@@ -23,10 +23,11 @@ _LARGEST_EXPONENT = 126
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _PlanFile:
     dtype: str
     adjustments: list[Adjustment]
     model: list[Part]
+    description: str = ""
     verification: dict[str, Any] = field(default_factory=dict)
 
 
@@ -37,8 +38,10 @@ class Plan:
     keeps the measurements only.
     """
 
-    def __init__(self, dtype: str, adjustments: list[Adjustment], parts: list[Part], report: Report) -> None:
-        self._dtype, self._adjustments, self._parts = dtype, adjustments, parts
+    def __init__(
+        self, dtype: str, adjustments: list[Adjustment], parts: list[Part], description: str, report: Report
+    ) -> None:
+        self._dtype, self._adjustments, self._parts, self._description = dtype, adjustments, parts, description
         self.report = report
 
     def __bool__(self) -> bool:
@@ -52,24 +55,7 @@ class Plan:
 
     def describe(self) -> str:
         """The plan in one sentence."""
-        entries = self._adjustments
-        scaled = [entry for entry in entries if entry.scales]
-        islands = [entry.module or "the top module" for entry in entries if entry.in_island]
-        steps = []
-        if scaled:
-            shifts = [shift for entry in scaled for shift in (entry.input, entry.output) if shift]
-            largest = max(map(abs, shifts or [shift for entry in scaled for shift in entry.attributes.values()]))
-            steps.append(
-                f"rescale {_some([entry.module or 'the top module' for entry in scaled])} by up to 2^{largest}"
-            )
-        if islands:
-            steps.append(f"run {_some(islands)} in float32")
-        if entries and not steps:
-            steps.append("keep torch's Transformer layers off their fused inference path")
-        if not steps:
-            return f"Change nothing: the model already works in {self._dtype}."
-        sentence = " and ".join(steps)
-        return f"{sentence[0].upper()}{sentence[1:]}; all weights stay as they are."
+        return self._description
 
     def fits(self, model: nn.Module) -> bool:
         """Whether `model` is, wraps or holds the model that this plan was made for. It changes nothing."""
@@ -113,7 +99,12 @@ class Plan:
 
 def to_text(plan: Plan) -> str:
     """The plan as JSON, with one adjustment or kind of module on each line."""
-    fields = {_VERSION_KEY: _VERSION, "dtype": plan._dtype, "verification": serial.encode(plan.report.measurements)}
+    fields = {
+        _VERSION_KEY: _VERSION,
+        "dtype": plan._dtype,
+        "description": plan.describe(),
+        "verification": serial.encode(plan.report.measurements),
+    }
     lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items()]
     for key, items in (("adjustments", plan._adjustments), ("model", plan._parts)):
         rows = [{k: v for k, v in row.items() if v or k == "module"} for row in serial.encode(items)]
@@ -128,17 +119,13 @@ def from_text(text: str | bytes) -> Plan:
     except (ValueError, RecursionError) as error:
         raise InputError(f"this is not a whynan plan: it is not valid JSON ({error})") from None
     serial.require_version(data, _VERSION_KEY, _VERSION, "plan")
-    stored = serial.decode(_Stored, data, "plan")
+    stored = serial.decode(_PlanFile, data, "plan")
     _validate(stored)
-    return Plan(stored.dtype, stored.adjustments, stored.model, Report(measurements=stored.verification))
+    description = stored.description or f"Adjust {len(stored.adjustments)} of the model's modules for {stored.dtype}."
+    return Plan(stored.dtype, stored.adjustments, stored.model, description, Report(measurements=stored.verification))
 
 
-def _some(names: list[str]) -> str:
-    names = [f"layer {name}" if name[0].isdigit() else name for name in names]
-    return " and ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1} other modules"
-
-
-def _validate(stored: _Stored) -> None:
+def _validate(stored: _PlanFile) -> None:
     parts = stored.model
     if not parts or any(not 0 <= child < index for index, part in enumerate(parts) for child in part.children.values()):
         raise InputError("the plan's outline of its model is damaged")

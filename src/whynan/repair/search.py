@@ -11,7 +11,6 @@ import torch
 from whynan.repair import layout
 from whynan.repair.bench import Bench, NoPlanError, Verdict
 from whynan.repair.binding import bind
-from whynan.repair.comparing import output_gap
 from whynan.repair.departure import find_departure
 from whynan.repair.describing import beyond_range
 from whynan.repair.graph import Graph, is_within
@@ -47,7 +46,7 @@ class Search:
         size, modes = bench.subject.size, bench.subject.modes
         self.seen = list(range(size if graph else max(size * 2 // 3, 1)))
         self.graph = graph or bench.record(self.seen, modes)
-        self.skipped = {mode: reason for mode in modes if (reason := bench.runs_at_all(mode))}
+        self.skipped = {mode: reason for mode in modes if (reason := bench.why_unsupported(mode))}
         if len(self.skipped) == len(modes):
             self.skipped = {}
         self._swapped = False
@@ -111,7 +110,7 @@ class Search:
         if attempt.adjustments:
             with bind(self.bench.model, attempt.adjustments):
                 exact = self.bench.run(batches[-1], self.modes[0], torch.float32)
-            gap = output_gap(exact.outputs, self.bench.reference(batches[-1]).outputs)
+            gap = self.bench.gap(batches[-1], exact)
             attempt.drift = gap.output
             if gap.output > _EXACT:
                 problem = f"the plan itself changes the float32 output by {gap.output:.1%}"

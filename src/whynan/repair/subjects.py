@@ -18,6 +18,8 @@ from whynan.repair.nested import is_float, map_floats
 from whynan.repair.patch import fused_attention
 from whynan.tracing.names import unwrapped
 
+# The ways in which a model meets half precision: under autocast, with every weight cast, as `from_pretrained` casts
+# it (some weights stay float32), and however a failing training step did.
 AUTOCAST, HALF, STOCK, STEP = "autocast", "half", "stock", "step"
 MODES = (AUTOCAST, HALF)
 _WORDS = {AUTOCAST: "under autocast", HALF: "with every weight in half precision", STEP: "in this step"}
@@ -37,6 +39,9 @@ class Subject(Protocol):
 
     def running(self, batch: int, mode: str, precision: torch.dtype) -> AbstractContextManager[Forward]:
         """Yield the forward pass. Its backward pass may run until the block ends."""
+
+    def inputs(self, batch: int) -> Any:
+        """The batch as the user gave it, or None if that is not known."""
 
 
 class Batches:
@@ -72,6 +77,9 @@ class Batches:
         self.training = False
         self.kept: frozenset[str] = frozenset()
 
+    def inputs(self, batch: int) -> Any:
+        return self.batches[batch]
+
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         return itertools.chain(self.model.named_parameters(), self.model.named_buffers())
 
@@ -106,6 +114,9 @@ class FailingStep:
     def __init__(self, model: nn.Module, step: Step, dtype: torch.dtype) -> None:
         self.model, self._step, self._dtype = unwrapped(model), step, dtype
         self.modes: tuple[str, ...] = (STEP,)
+
+    def inputs(self, batch: int) -> None:
+        return None
 
     @contextmanager
     def running(self, batch: int, mode: str, precision: torch.dtype) -> Iterator[Forward]:

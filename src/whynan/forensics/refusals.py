@@ -20,6 +20,10 @@ class Unreadable(InputError):
     """The file may matter and cannot be read, so nothing can be called healthy."""
 
 
+def unknown_kind() -> Unrecognised:
+    return Unrecognised("it is no config, log or checkpoint that whynan knows")
+
+
 def too_deep() -> Unreadable:
     return Unreadable(f"it is nested deeper than the limit of {MAX_NESTING} levels")
 

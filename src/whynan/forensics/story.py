@@ -1,38 +1,17 @@
-"""Reads every file of a run and tells one story: what went wrong, from which step, and where to resume."""
+"""Tells one story from a run's files: what went wrong, from which step, and where to resume."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from whynan.errors import InputError
 from whynan.findings import Finding, Report
-from whynan.forensics.checkpoints.stored import Contents
-from whynan.forensics.configs.recipe import Recipe
-from whynan.forensics.configs.rules import config_findings
-from whynan.forensics.files import Entry, list_files
-from whynan.forensics.recognise import read
-from whynan.forensics.refusals import Unreadable, Unrecognised
+from whynan.forensics.evidence import Evidence, gather
 from whynan.forensics.text import Progress, TextFile
 
-if TYPE_CHECKING:
-    from whynan.forensics.logs.series import Series
-
-_SEVERITIES = ("error", "warning", "note")
 _MOST_LISTED = 30
-
-
-@dataclass
-class _Evidence:
-    recipes: list[Recipe] = field(default_factory=list)
-    logs: list[Series] = field(default_factory=list)
-    saved: list[tuple[Entry, Contents]] = field(default_factory=list)
-    unread: list[Entry] = field(default_factory=list)
-    unseen: list[str] = field(default_factory=list)
-    passed_over: list[str] = field(default_factory=list)
-    files_read: int = 0
 
 
 def check(*paths: str | os.PathLike[str], progress: Progress | None = None) -> Report:
@@ -44,30 +23,16 @@ def check(*paths: str | os.PathLike[str], progress: Progress | None = None) -> R
     """
     if not paths:
         raise InputError("check needs at least one file or folder")
-    evidence = _gather([Path(path) for path in paths], progress)
-    report = Report(config_findings(evidence.recipes), unseen=evidence.unseen)
-    for finding in report.findings:
-        _quote(finding)
-    events = []
-    if evidence.logs:
-        from whynan.forensics.logs.rules import review_logs
-
-        review = review_logs(evidence.logs)
-        events, report.ledger, report.history = review.findings, review.ledger, review.history
+    evidence = gather([Path(path) for path in paths], progress)
+    report = Report(unseen=evidence.unseen)
+    # Each part imports its rules only if it has files, which keeps the command quick to start.
+    settings = _from_configs(evidence) if evidence.recipes else []
+    events = _from_logs(evidence, report) if evidence.logs or evidence.stops else []
     if evidence.saved:
-        from whynan.forensics.checkpoints.grouping import group
-        from whynan.forensics.checkpoints.rules import review_checkpoints
-
-        failures = [found.step for found in events if found.severity == "error" and found.step is not None]
-        checkpoints = group(evidence.saved, evidence.unread, report.unseen)
-        try:
-            found, report.last_clean_checkpoint = review_checkpoints(checkpoints, min(failures, default=None), progress)
-        except (OSError, ValueError) as error:
-            raise InputError(f"a checkpoint changed or vanished while it was being read: {error}") from None
-        events += found
+        events += _from_checkpoints(evidence, events, report, progress)
     if all(finding.step is not None for finding in events if finding.severity == "error"):
         events.sort(key=lambda finding: finding.step or 0)
-    report.findings = sorted(report.findings + events, key=lambda finding: _SEVERITIES.index(finding.severity))
+    report.findings = sorted(settings + events, key=lambda finding: finding.urgency)
     if evidence.passed_over:
         listed, more = evidence.passed_over[:_MOST_LISTED], len(evidence.passed_over) - _MOST_LISTED
         report.measurements["files_read"] = evidence.files_read
@@ -75,47 +40,38 @@ def check(*paths: str | os.PathLike[str], progress: Progress | None = None) -> R
     return report
 
 
-def _gather(paths: list[Path], progress: Progress | None) -> _Evidence:
-    evidence = _Evidence()
-    entries = list_files(paths, evidence.unseen)
-    listed = {entry.path for entry in entries}
-    for entry in entries:
-        try:
-            reading = read(entry, progress)
-        except (Unrecognised, Unreadable) as error:
-            if entry.root is None:
-                raise InputError(f"cannot check {entry.path}: {error}") from None
-            if isinstance(error, Unreadable):
-                evidence.unseen.append(f"{entry.path}: {error}")
-                evidence.unread.append(entry)
-            else:
-                evidence.passed_over.append(str(entry.path.relative_to(entry.root)))
-            continue
-        evidence.files_read += 1
-        evidence.recipes += reading.recipes
-        _add_logs(evidence.logs, reading.logs)
-        if reading.contents:
-            evidence.saved.append((entry, reading.contents))
-        if reading.gap:
-            evidence.unseen.append(f"{entry.path}: {reading.gap}")
-        entries += [Entry(shard, entry.root) for shard in reading.shards if shard not in listed]
-        listed.update(reading.shards)
-    if not evidence.files_read and not evidence.unseen:
-        raise InputError(f"cannot check {', '.join(map(str, paths))}: no config, log or checkpoint was found there")
-    return evidence
+def _from_configs(evidence: Evidence) -> list[Finding]:
+    from whynan.forensics.configs.rules import config_findings
+
+    findings = config_findings(evidence.recipes)
+    for finding in findings:
+        _quote(finding)
+    return findings
 
 
-def _add_logs(logs: list[Series], new: list[Series]) -> None:
-    """Each checkpoint's `trainer_state.json` repeats the one before and goes on. Only the longest is kept."""
-    for series in new:
-        for index, known in enumerate(logs):
-            if known.path.name == series.path.name and all(one.hides_nan and one.numbered for one in (known, series)):
-                short, long = sorted((known, series), key=lambda one: len(one.rows))
-                if short.rows["loss"].tobytes() == long.rows["loss"][: len(short.rows)].tobytes():
-                    logs[index] = long
-                    break
-        else:
-            logs.append(series)
+def _from_logs(evidence: Evidence, report: Report) -> list[Finding]:
+    """Also sets the report's ledger and history."""
+    from whynan.forensics.logs.rules import review_logs
+
+    review = review_logs(evidence.logs, evidence.stops)
+    report.ledger, report.history = review.ledger, review.history
+    return review.findings
+
+
+def _from_checkpoints(
+    evidence: Evidence, logged: list[Finding], report: Report, progress: Progress | None
+) -> list[Finding]:
+    """Also sets the report's last clean checkpoint."""
+    from whynan.forensics.checkpoints.grouping import group
+    from whynan.forensics.checkpoints.rules import review_checkpoints
+
+    failures = [finding.step for finding in logged if finding.severity == "error" and finding.step is not None]
+    checkpoints = group(evidence.saved, evidence.unread, report.unseen)
+    try:
+        findings, report.last_clean_checkpoint = review_checkpoints(checkpoints, min(failures, default=None), progress)
+    except (OSError, ValueError) as error:
+        raise InputError(f"a checkpoint changed or vanished while it was being read: {error}") from None
+    return findings
 
 
 def _quote(finding: Finding) -> None:

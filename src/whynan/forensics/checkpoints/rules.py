@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
 from whynan.findings import Finding, Fix, Source
 from whynan.forensics.checkpoints.grouping import Checkpoint
+from whynan.forensics.checkpoints.roles import is_finite_mask, is_intended, is_optimizer, is_state
 from whynan.forensics.checkpoints.scan import FLOAT16_MAX, Census, scan
-from whynan.forensics.checkpoints.stored import StoredTensor
 from whynan.forensics.text import Progress
 
-_OPTIMIZER = re.compile(r"(^|\.)(optim\w*|exp_avg\w*|momentum_buffer)(\.|$)|^state\.\d")
-# Progress that is saved beside the state. A best score starts at inf, and a logged loss is no weight.
-_BOOKKEEPING = re.compile(
-    r"(callbacks|loops|hyper_parameters|args|lr_schedulers?|scheduler|metrics|history|rng_states?|python|numpy)(\.|$)"
-    r"|(\w*_)?(loss|losses|score|metric|best)(_\w*)?(\.\d+)?$"
-)
-_BOUND = re.compile(r"(^|[._])(min|max|amin|amax|best|lower|upper|low|high)([._]|$)")
-_MASK_FILL = 1e8
 _LISTED = 5
 _RECORDED = 200
 
@@ -38,7 +29,7 @@ class _Examined:
 
     @property
     def resumable(self) -> bool:
-        weights = any(not _is_optimizer(tensor) for part in self.checkpoint.parts for tensor in part.tensors)
+        weights = any(not is_optimizer(tensor) for part in self.checkpoint.parts for tensor in part.tensors)
         sharded = any("optim_states" in part.path.name for part in self.checkpoint.parts)
         has_model = weights or (sharded and len(self.checkpoint.parts) > 1)
         return self.checkpoint.whole and has_model and not self.poisoned and not self.collapsed
@@ -67,48 +58,15 @@ def review_checkpoints(
 def _examine(checkpoint: Checkpoint, progress: Progress | None) -> _Examined:
     examined = _Examined(checkpoint)
     for part in checkpoint.parts:
-        state = [tensor for tensor in part.tensors if not _BOOKKEEPING.match(tensor.name) or _is_weight(tensor)]
-        for census in scan(state, progress):
-            if census.nonfinite and not _is_intended(census):
+        for census in scan(list(filter(is_state, part.tensors)), progress):
+            if census.nonfinite and not is_intended(census):
                 examined.poisoned.append(census)
-            elif census.peak > FLOAT16_MAX and not _is_optimizer(census.tensor) and not _is_finite_mask(census):
+            elif census.peak > FLOAT16_MAX and not is_optimizer(census.tensor) and not is_finite_mask(census):
                 examined.large.append(census)
         if part.loss_scale is not None:
             examined.scale = part.loss_scale
-    examined.poisoned.sort(key=lambda census: _is_optimizer(census.tensor))
+    examined.poisoned.sort(key=lambda census: is_optimizer(census.tensor))
     return examined
-
-
-def _is_weight(tensor: StoredTensor) -> bool:
-    return tensor.name.endswith(("weight", ".bias"))
-
-
-def _is_optimizer(tensor: StoredTensor) -> bool:
-    return bool(_OPTIMIZER.search(tensor.name)) or tensor.file.name.startswith("optim")
-
-
-def _is_intended(census: Census) -> bool:
-    """A mask holds -inf in a pattern, and a running bound starts at an infinity. Accidents look like neither."""
-    tensor = census.tensor
-    if census.nan or tensor.name.endswith("weight") or _is_optimizer(tensor):
-        return False
-    if _BOUND.search(tensor.name.rpartition(".")[2]):
-        return True
-    if census.inf:
-        return False
-    additive = census.zero > 0 and census.zero + census.minus_inf == tensor.count
-    additive &= census.minus_inf > 1 or tensor.count <= 4
-    patterned = len(tensor.shape) > 1 and tensor.count / 5 <= census.minus_inf < tensor.count
-    constant = tensor.count == 1 and not tensor.name.endswith(".bias")
-    return additive or patterned or constant or "mask" in tensor.name.rpartition(".")[2].lower()
-
-
-def _is_finite_mask(census: Census) -> bool:
-    return (
-        census.peak >= _MASK_FILL
-        and not census.tensor.name.endswith("weight")
-        and (census.zero > 0 or census.tensor.count == 1)
-    )
 
 
 def _resume_point(examined: list[_Examined], bad: list[_Examined], failed_at: int | None) -> Checkpoint | None:
@@ -139,7 +97,7 @@ def _counted(census: Census) -> str:
 def _poisoned(bad: list[_Examined], advice: str) -> Finding:
     first, later = bad[0], [str(one.checkpoint.path) for one in bad[1:]]
     tensor = first.poisoned[0].tensor
-    only_optimizer = _is_optimizer(tensor)
+    only_optimizer = is_optimizer(tensor)
     summary = (
         f"{first.checkpoint.path} holds non-finite {'optimizer state' if only_optimizer else 'values'}: "
         f"{_named(first.poisoned, [_counted(census) for census in first.poisoned[:_LISTED]])}."

@@ -8,13 +8,14 @@ from typing import Protocol
 import numpy as np
 
 from whynan.forensics.configs.printed import PrintedArguments
-from whynan.forensics.configs.recipe import Recipe
 from whynan.forensics.logs.deepspeed import OverflowReader, ProgressReader
 from whynan.forensics.logs.lines import Lines
 from whynan.forensics.logs.megatron import MegatronReader
 from whynan.forensics.logs.plain import PlainReader
 from whynan.forensics.logs.series import Rows, Series, given
+from whynan.forensics.logs.stops import StopReader
 from whynan.forensics.logs.trainer import TrainerReader
+from whynan.forensics.reading import Reading
 from whynan.forensics.text import TextFile
 
 _ROWS_THAT_SHOW_LIFE = 3
@@ -27,15 +28,16 @@ class LineReader(Protocol):
     def series(self, path: Path) -> list[Series]: ...
 
 
-def read_console(file: TextFile) -> tuple[list[Series], list[Recipe]]:
-    """One series for each kind of line in the log, and the arguments printed in it."""
+def read_console(file: TextFile) -> Reading:
+    """One series for each kind of line in the log, the arguments printed in it, and the exception that ended it."""
     readers: list[LineReader] = [MegatronReader(), TrainerReader(), ProgressReader(), OverflowReader()]
     last_resort: list[LineReader] = [PlainReader()]
-    arguments = PrintedArguments()
+    arguments, stops = PrintedArguments(), StopReader(file.path)
     for chunk in file.chunks():
         lines = Lines.of(chunk)
         if any(len(lines.buffer.find(marker)) for marker in arguments.markers):
             arguments.feed(chunk)
+        stops.feed(lines)
         if sum(reader.feed(lines) for reader in readers):
             last_resort.clear()
         for reader in last_resort:
@@ -45,8 +47,10 @@ def read_console(file: TextFile) -> tuple[list[Series], list[Recipe]]:
         for series in found:
             if not skips.numbered and not series.skips_only and series.numbered:
                 _number_skips(skips.rows, series.rows)
-        skips.outlived = any(_goes_on(series, skips.rows["line"][-1]) for series in found if not series.skips_only)
-    return found, arguments.recipes(file.path)
+        skips.outlived = _goes_on(found, skips.rows["line"][-1])
+    if stops.last:
+        stops.last.outlived = _goes_on(found, stops.last.line)
+    return Reading(arguments.recipes(file.path), found, [stops.last] if stops.last else [])
 
 
 def _number_skips(skips: Rows, steps: Rows) -> None:
@@ -57,6 +61,7 @@ def _number_skips(skips: Rows, steps: Rows) -> None:
         skips["step"] = numbers[following + 1]
 
 
-def _goes_on(series: Series, line: float) -> bool:
-    later = series.rows[series.rows["line"] > line]
-    return int((given(later["loss"]) | given(later["skipped_total"])).sum()) >= _ROWS_THAT_SHOW_LIFE
+def _goes_on(logs: list[Series], line: float) -> bool:
+    """Whether training was logged after `line`."""
+    later = (series.rows[series.rows["line"] > line] for series in logs if not series.skips_only)
+    return any((given(rows["loss"]) | given(rows["skipped_total"])).sum() >= _ROWS_THAT_SHOW_LIFE for rows in later)

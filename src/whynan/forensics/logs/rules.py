@@ -14,7 +14,9 @@ from whynan.forensics.logs.nan_rules import nan_findings
 from whynan.forensics.logs.scale_rules import scale_findings
 from whynan.forensics.logs.schedule_rules import schedule_findings
 from whynan.forensics.logs.series import Series, given
+from whynan.forensics.logs.stops import Stop
 from whynan.forensics.logs.timeline import attempts, clock, surviving, with_skips_counted
+from whynan.forensics.logs.wording import RESTARTED
 
 _MOST_ATTEMPTS = 50
 
@@ -22,27 +24,33 @@ _MOST_ATTEMPTS = 50
 @dataclass
 class LogReview:
     findings: list[Finding]
-    ledger: dict[str, int | None]
-    history: History
+    ledger: dict[str, int | None] | None = None
+    history: History | None = None
 
 
-def review_logs(logs: Sequence[Series]) -> LogReview:
+def review_logs(logs: Sequence[Series], stops: Sequence[Stop]) -> LogReview:
     """The ledger and the curves are those of the log that says most about the failure."""
     # Infinities are the subject here, not an accident of the arithmetic.
     with np.errstate(all="ignore"):
-        reviewed = [_review(series) for series in logs]
-        reviewed.sort(key=lambda pair: _weight(*pair), reverse=True)
-        views = [course for course, _ in reviewed if course.path == reviewed[0][0].path]
-        return LogReview(_distinct([found for _, found in reviewed]), tally.ledger(views), tally.history(views))
+        reviewed = sorted(map(_review, logs), key=lambda pair: _weight(*pair), reverse=True)
+        review = LogReview(_distinct([found for _, found in reviewed]))
+        if views := [course for course, _ in reviewed if course.path == reviewed[0][0].path]:
+            review.ledger, review.history = tally.ledger(views), tally.history(views)
+    # An exception only ends a failure that the rows have already shown.
+    if not any(finding.severity == "error" for finding in review.findings):
+        review.findings += _distinct([[stop.finding()] for stop in stops])
+    return review
 
 
 def _weight(course: Series, found: list[Finding]) -> tuple[object, ...]:
+    """A sort key for how much a log says."""
     failed = any(finding.severity == "error" for finding in found)
     rows = course.rows
     return failed, course.numbered, bool(given(rows["loss"]).any()), bool(given(rows["line"]).any()), clock(rows)[-1]
 
 
 def _review(series: Series) -> tuple[Series, list[Finding]]:
+    """The run's course without what restarts repeated, and the findings of that and of the abandoned attempts."""
     parts = attempts(series)
     course = surviving(parts)
     found = _failures(course)
@@ -56,7 +64,7 @@ def _review(series: Series) -> tuple[Series, list[Finding]]:
                 reached = clock(course.rows)[-1]
                 if not failed and reached >= (clock(part.rows)[-1] if finding.step is None else finding.step):
                     finding.severity = "warning"
-                    finding.summary += " The run was then restarted, and got past that point."
+                    finding.summary += f" {RESTARTED}"
                 abandoned.append(finding)
     return course, [*abandoned, *found, *schedule_findings(course, parts[:_MOST_ATTEMPTS])]
 

@@ -8,9 +8,8 @@ import numpy as np
 
 from whynan.findings import Finding
 from whynan.forensics.logs.series import FATAL, HELD, HESITATING, Mask, Series, given, trailing, usable
-from whynan.forensics.logs.wording import TRACE, amount, finding_at, plural, when
+from whynan.forensics.logs.wording import NO_SCALE_HELPS, TRACE, amount, finding_at, plural, when
 
-_NO_SCALE_HELPS = f"No loss scale can cure this: the NaN or inf arises in the model itself. {TRACE}"
 # A scaler that starts at 2^32 has reached 1 well within this many skipped steps.
 _LONGEST_ROUTINE = 40
 
@@ -55,7 +54,7 @@ def _at_the_floor(series: Series) -> Finding | None:
     gave_up = rows["mark"][-1] == FATAL
     if gave_up and not len(logged):
         summary = "DeepSpeed stopped: the gradients overflowed with the loss scale already at its minimum."
-        return finding_at(series, len(rows) - 1, "scale", "error", "loss_scale", summary, _NO_SCALE_HELPS)
+        return finding_at(series, len(rows) - 1, "scale", "error", "loss_scale", summary, NO_SCALE_HELPS)
     if not len(logged):
         return None
     top = trailing(scales[1:] <= scales[:-1])
@@ -79,7 +78,7 @@ def _at_the_floor(series: Series) -> Finding | None:
     summary += " and never recovered."
     if gave_up:
         summary += " DeepSpeed then stopped, as the gradients overflowed at its minimum too."
-    return finding_at(series, start, "scale", "error", "loss_scale", summary, _NO_SCALE_HELPS, first=high, last=end)
+    return finding_at(series, start, "scale", "error", "loss_scale", summary, NO_SCALE_HELPS, first=high, last=end)
 
 
 def _learns(series: Series) -> bool:
@@ -109,9 +108,7 @@ def _stuck(series: Series) -> Finding | None:
             f"The loss scale is stuck at {amount(scale)}: from {when(series, start)} to the end every step "
             f"overflowed, {plural(skipped, 'skipped step')} in all."
         )
-        fix = (
-            _NO_SCALE_HELPS if scale <= 1 else "Make the scale dynamic, with a minimum of 1, so that it can come down."
-        )
+        fix = NO_SCALE_HELPS if scale <= 1 else "Make the scale dynamic, with a minimum of 1, so that it can come down."
         return finding_at(series, start, "scale", "error", "loss_scale", summary, fix, last=scale, skipped=int(skipped))
     if skipped > _LONGEST_ROUTINE and not 1 < scale < scales[0]:
         summary = f"From {when(series, start)} to the end every step was skipped, {plural(skipped, 'step')} in all."

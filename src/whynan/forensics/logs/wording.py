@@ -8,6 +8,8 @@ from whynan.findings import Cause, Finding, Fix, Severity, Source
 from whynan.forensics.logs.series import Series
 
 TRACE = "Rerun the failing stretch under `whynan run --light`, which names the op where the NaN is born."
+NO_SCALE_HELPS = f"No loss scale can cure this: the NaN or inf arises in the model itself. {TRACE}"
+RESTARTED = "The run was then restarted, and got past that point."
 
 
 def finding_at(

@@ -164,6 +164,19 @@ def test_every_part_of_a_checkpoint_must_be_sound(tmp_path, name, content, statu
     assert (report.status, report.last_clean_checkpoint) == (status, str(tmp_path / "checkpoint-1"))
 
 
+def test_a_megatron_save_that_did_not_finish_is_not_clean(tmp_path):
+    torch.save({"iteration": 10, "args": argparse.Namespace(lr=1e-4)}, tmp_path / "common.pt")
+    report = whynan.check(tmp_path)
+    assert (report.status, report.last_clean_checkpoint) == ("inconclusive", None)
+    assert "the save did not finish" in report.unseen[0]
+
+
+def test_the_padding_in_megatron_s_optimizer_may_hold_anything(saved):
+    name = "optimizer.distributed.dp_group_idx_0.gbuf_idx_0.dtype_(torch.bfloat16, torch.float32).bucket_idx_0.param"
+    assert saved({name: torch.full((48,), NAN)}).findings == []
+    assert poisoned(saved({name: torch.full((64,), NAN)})) == [name]
+
+
 def test_a_finite_checkpoint_from_after_the_failure_is_passed_over(tmp_path):
     run_folder(tmp_path, checkpoint_10=weights(), checkpoint_20=weights())
     (tmp_path / "metrics.csv").write_text(table(loss=[*falling(14), *[NAN] * 6]))

@@ -60,6 +60,13 @@ AUTO = deepspeed(
         ("learning_rate: 2e5\noutput_dir: x\n", "error", "learning_rate", 2e-5),
         ("training:\n  adam_epsilon: 1e8\n", "error", "training.adam_epsilon", 1e-8),
         ("adam_epsilon:\n  value: 1e8\n", "error", "adam_epsilon", 1e-8),
+        (
+            "optimizer:\n  class_path: torch.optim.AdamW\n  init_args:\n    lr: 1e-4\n    eps: 1e8\n",
+            "error",
+            "optimizer.init_args.eps",
+            1e-8,
+        ),
+        ("optimizer:\n  _target_: torch.optim.Adam\n  lr: 3e1\n", "error", "optimizer.lr", 0.3),
         ("adam_epsilon: 1-e8\n", "error", "adam_epsilon", 1e-8),
         (
             "base: &base\n  warmup_ratio: 500\n  max_steps: 10000\nrun:\n  <<: *base\n",
@@ -113,6 +120,8 @@ def test_a_wrong_setting_is_named_with_its_line(checked, text, severity, key, co
         "learning_rate: 5e-7\nadam_epsilon: 1e-8\nadam_beta3: 0.9999\nfp8: true\nbf16: auto\nfp16: true\n",
         "output_dir: x\noptim: prodigy\nlearning_rate: 1.0\nwarmup_steps: 0.1\nmax_steps: -1\nmax_grad_norm: 0\n",
         "output_dir: x\nlearning_rate: ${rate}\n",
+        "optim: adam\nlearning_rate: 2\ndecay_method: noam\n",
+        "optim:\n  name: adamw\n  lr: 5.0\n  sched:\n    name: NoamAnnealing\n",
         '{"model_type": "bert", "layer_norm_eps": 1e-12, "dtype": "float32"}',
         script("learning_rate=rate, fp16=not ok, bf16=ok", "rate = 1e5\nrate = 1e-5"),
         printed(check_for_nan_in_loss_and_grad=False, initial_loss_scale=2**32, min_loss_scale=1.0),

@@ -126,6 +126,20 @@ def test_torch_distributed_checkpoint(tmp_path):
     assert whynan.check(tmp_path).last_clean_checkpoint == str(tmp_path / "step-1")
 
 
+@pytest.mark.slow
+def test_megatron_dist_checkpointing(tmp_path):
+    script = Path(__file__).with_name("megatron_save.py")
+    subprocess.run([sys.executable, script, tmp_path], env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, check=True)
+    report = whynan.check(tmp_path)
+    assert (errors(report), report.unseen) == ([("poisoned_state", 20)], [])
+    assert report.last_clean_checkpoint == str(tmp_path / "iter_0000010")
+    for path in (tmp_path / "iter_0000030", tmp_path / "iter_0000030/common.pt"):
+        (finding,) = whynan.check(path).errors
+        assert (finding.step, finding.module) == (30, "decoder.linear_fc1")
+    next((tmp_path / "iter_0000010").glob("*.distcp")).write_bytes(b"")
+    assert whynan.check(tmp_path).last_clean_checkpoint is None
+
+
 def test_deepspeed(tmp_path):
     script = Path(__file__).with_name("deepspeed_run.py")
     with open(tmp_path / "out.log", "w") as log:

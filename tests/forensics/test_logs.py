@@ -207,6 +207,10 @@ def test_an_empty_loss_is_nan_only_if_it_was_never_empty_before(checked):
     assert errors(checked(table(loss=[4, "", 3, "", 2, "", "", ""], lr=[1e-4] * 8))) == []
 
 
+def test_dots_in_a_step_are_thousands_where_commas_are_decimal(checked):
+    assert errors(checked("step;loss;lr\n1.000;2.5;0,01\n2.000;nan;0,01\n")) == [("unknown", 2000)]
+
+
 def test_words_for_a_loss_are_refused(checked):
     with pytest.raises(whynan.InputError, match="line 3 has 'oops' for the loss"):
         checked("step,loss\n1,2\n2,oops\n3,1\n")

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
+import os
 import sys
 from typing import Any, NoReturn
 
@@ -36,6 +39,8 @@ def main() -> None:
     arguments = sys.argv[1:]
     if arguments and arguments[0].startswith(("--local_rank=", "--local-rank=")):
         arguments.append(arguments.pop(0))  # a launcher puts the script's argument first
+    if arguments[:1] == ["check"]:
+        _start_quickly()
     try:
         status = app(arguments or ["--help"], prog_name="whynan", standalone_mode=False)
     except Interrupted:
@@ -46,6 +51,13 @@ def main() -> None:
     except _UsageError as error:
         _refuse(f"{error.format_message()} (see --help)")
     sys.exit(status if arguments else 2)
+
+
+def _start_quickly() -> None:
+    """Imports are most of a small check's time. Other commands run the user's code, whose process is left as it is."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a pool of threads that nothing here uses
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # or the last collection visits every module
 
 
 def _refuse(reason: str) -> NoReturn:

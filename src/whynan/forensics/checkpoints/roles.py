@@ -14,11 +14,16 @@ _BOOKKEEPING = re.compile(
     r"|(\w*_)?(loss|losses|score|metric|best)(_\w*)?(\.\d+)?$"
 )
 _BOUND = re.compile(r"(^|[._])(min|max|amin|amax|best|lower|upper|low|high)([._]|$)")
+# Megatron's distributed optimizer saves the gaps that align its parameters as slices of uninitialised memory.
+_PADDED = re.compile(r"optimizer\.distributed\..*\.gbuf_idx_")
+_ALIGNMENT = 64
 _MASK_FILL = 1e8
 
 
 def is_state(tensor: StoredTensor) -> bool:
-    """Whether training goes on from this tensor, as against a record of how far it has come."""
+    """Whether training goes on from this tensor, as against padding or a record of how far it has come."""
+    if tensor.count < _ALIGNMENT and _PADDED.search(tensor.name):
+        return False
     return not _BOOKKEEPING.match(tensor.name) or tensor.name.endswith(("weight", ".bias"))
 
 

@@ -28,6 +28,7 @@ _TRAINER_KEYS = (
 _OTHER_KEYS = "learning_rate lr fp16 bf16 mixed_precision adam_eps warmup_steps"
 _NORM_EPS = re.compile(r"\w*(norm|ln)_?eps(ilon)?")
 _SCALING = re.compile("enable|loss_scale|init(ial)?_scale")
+_ADAM = re.compile(r"\w*adamw?(_\w+|8bit)?")
 _SEARCH_DEPTH = 3
 # A larger section is data, such as a vocabulary in which "lr" is a word.
 _MOST_KEYS = 2000
@@ -78,6 +79,11 @@ def _search(path: Path, section: Setting, depth: int, seen: set[int]) -> Iterato
     if not 0 < len(section.children) <= _MOST_KEYS or id(section.value) in seen:
         return
     seen.add(id(section.value))
+    if "class_path" in section.children and (arguments := section.find("init_args")):
+        # Lightning's configs keep a class and its arguments apart.
+        section = Setting(
+            section.key, {"class_path": section.children["class_path"], **arguments.children}, section.line
+        )
     dialect = dialect_of(section)
     if dialect:
         yield read_as(dialect, path, section)
@@ -99,6 +105,11 @@ def _switch(root: Setting, switches: str, choices: str, words: set[str]) -> Sett
 
 def _word(root: Setting, *keys: str) -> str:
     return next((setting.word for setting in _all(root, *keys) if setting.word), "")
+
+
+def _mentions(section: Setting, word: str, depth: int) -> bool:
+    parts = section.children.values() if depth and len(section.children) <= _MOST_KEYS else ()
+    return word in section.word or any(_mentions(part, word, depth - 1) for part in parts)
 
 
 def _norm_eps(root: Setting) -> list[Setting]:
@@ -181,6 +192,11 @@ def _trainer(recipe: Recipe, root: Setting) -> None:
 
 def _other(recipe: Recipe, root: Setting) -> None:
     recipe.optimizer = _word(root, "optim", "optimizer", "optimizer_type", "optimizer.type", "optimizer.name", "type")
+    if not recipe.optimizer:
+        # Hydra and Lightning name a class.
+        named = _word(root, "_target_", "class_path", "name").rpartition(".")[2]
+        recipe.optimizer = named if _ADAM.fullmatch(named) else ""
+    recipe.rate_is_factor = _mentions(root, "noam", depth=2)
     recipe.learning_rates = _all(root, "learning_rate", "lr")
     recipe.eps = root.find("adam_epsilon", "adam_eps", "eps")
     recipe.betas = _all(root, "adam_beta1", "adam_beta2", "betas.0", "betas.1")

@@ -18,12 +18,14 @@ class Recipe:
 
     `closed` says that the framework refuses keys it does not know. `half_weights` is what makes the trained
     weights float16 with no float32 copy, and `model_dtype` is the dtype that a model was saved in.
+    `rate_is_factor` says that the schedule multiplies the learning rate by a small number of its own, as Noam's does.
     """
 
     path: Path
     dialect: Dialect
     root: Setting
     closed: bool = False
+    rate_is_factor: bool = False
     optimizer: str = ""
     learning_rates: list[Setting] = field(default_factory=list)
     min_lr: Setting | None = None

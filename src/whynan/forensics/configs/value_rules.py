@@ -47,7 +47,7 @@ def _malformed(recipe: Recipe) -> Iterator[Finding]:
 
 
 def _learning_rate(recipe: Recipe) -> Iterator[Finding]:
-    adam = _is_adam(recipe)
+    adam = _is_adam(recipe) and not recipe.rate_is_factor
     warmed = any(s and s.number != 0 for s in (recipe.warmup_steps, recipe.warmup_fraction))
     for setting in recipe.learning_rates:
         rate = setting.number

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from whynan.forensics.logs.buffer import MARGIN, Buffer
 from whynan.forensics.logs.lines import Lines
-from whynan.forensics.logs.metrics import assign, is_training_log
+from whynan.forensics.logs.metrics import assign, has_rewards, is_training_log
 from whynan.forensics.logs.series import ABSENT, Collector, Floats, Mask, Rows, Series, given, make_rows
 from whynan.forensics.logs.table import in_line_order, point_rows, table_rows
 from whynan.forensics.refusals import Unreadable, Unrecognised
@@ -25,6 +25,8 @@ _NAN = {"#num!", "#div/0!", "-nan(ind)", "1.#qnan", "-1.#ind", ".nan"}
 _NUMERIC = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"[-+]?[\d.]*\d,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
+_DOTTED_THOUSANDS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")
+_WHOLE_NUMBERS = ("step", "scale")
 _DECORATION = re.compile(r"""^tensor\(|, *(device|grad_fn|dtype)=.*|[\s'"=()\[\]\u2019]""")
 _NAME_COLUMNS = ("tag", "name", "metric", "key", "metric_name")
 
@@ -77,7 +79,7 @@ def read_csv(file: TextFile, layout: Layout) -> list[Series]:
             break
         quick, done = _quick_rows(lines, layout)
         collector.add(in_line_order(quick, _careful_rows(lines.where(~done), layout, unfinished)))
-    return collector.series(file.path)
+    return collector.series(file.path, has_rewards=has_rewards(layout.header))
 
 
 def _notation(rows: list[list[str]]) -> tuple[bool, bool]:
@@ -149,7 +151,7 @@ def _careful_rows(lines: Lines, layout: Layout, unfinished: bool) -> Rows:
     width = max(*layout.places.values(), layout.name or 0) + 1
     for line, cells in zip(lines.numbers.tolist(), _cells(lines.texts(), layout.delimiter), strict=True):
         cells += [""] * (width - len(cells))
-        values = [_number(cells[place], layout) for place in layout.places.values()]
+        values = [_number(cells[place], column, layout) for column, place in layout.places.items()]
         if None in values:
             row = dict(zip(layout.places, values, strict=True))
             # Repeated headers, totals and notes have no step. Words in a row that has one cannot be passed over.
@@ -168,13 +170,12 @@ def _careful_rows(lines: Lines, layout: Layout, unfinished: bool) -> Rows:
     return _rows(numbers, columns)
 
 
-def _number(cell: str, layout: Layout) -> float | None:
+def _number(cell: str, column: str, layout: Layout) -> float | None:
     """ABSENT for an empty cell, and None for one that holds words."""
     if not cell:
         return ABSENT
-    if (layout.decimal_comma and "," in cell) or (
-        layout.grouping_dots and re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", cell)
-    ):
+    grouping_dots = layout.grouping_dots or (layout.decimal_comma and column in _WHOLE_NUMBERS)
+    if (layout.decimal_comma and "," in cell) or (grouping_dots and _DOTTED_THOUSANDS.fullmatch(cell)):
         cell = cell.replace(".", "").replace(",", ".")
     try:
         return float(cell)

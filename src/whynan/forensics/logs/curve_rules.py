@@ -39,6 +39,22 @@ def rise_before(series: Series, end: int) -> Rise | None:
     return rise if rise and losses[-1] > 2 * rise.low else None
 
 
+def learns(series: Series) -> bool:
+    """Whether the loss falls by more than its noise could explain."""
+    _, losses = _losses(series)
+    if len(losses) < _FEWEST_ROWS:
+        return False
+    early, late, doubt = _ends(losses / losses.max())
+    return bool(early.mean() - late.mean() > max(2 * doubt, 0.05))
+
+
+def _ends(values: Floats) -> tuple[Floats, Floats, float]:
+    """The first and the last quarter, and twice the standard error of the difference between their means."""
+    part = len(values) // 4
+    early, late = values[:part], values[-part:]
+    return early, late, 2 * np.sqrt((early.var() + late.var()) / part)
+
+
 def _losses(series: Series, end: int | None = None) -> tuple[NDArray[np.intp], Floats]:
     """The rows with a loss to judge by. A loss that goes negative has no natural scale, so it gives none."""
     logged = series.rows[:end]
@@ -121,18 +137,22 @@ def _standstill(series: Series) -> Finding | None:
         return None
     relative = losses / losses.max()
     frozen = np.ptp(relative) < 1e-3
-    part = len(losses) // 4
-    early, late = relative[:part], relative[-part:]
-    doubt = 2 * np.sqrt((early.var() + late.var()) / part)
+    early, late, doubt = _ends(relative)
     # Late in a run the loss is flat by right, so only a log that shows the beginning is judged.
     from_start = not series.numbered or series.rows["step"][0] <= series.rows["step"][-1] / 10
     flat = abs(early.mean() - late.mean()) < min(max(doubt, 0.002), 0.02) and relative[0] < late.mean() + 4 * late.std()
-    if not (frozen or (flat and from_start and len(losses) >= 20)):
-        return None
+    # Where batches differ widely, as in diffusion, a healthy loss looks flat too.
+    flat &= from_start and len(losses) >= 20 and late.std() < 0.15 * late.mean()
     rates = series.rows["lr"][given(series.rows["lr"])]
     no_rate = len(rates) >= _FEWEST_ROWS and not rates.any()
+    # Other logs may round a small rate to 0. Trainer's stays there for as long as every step is skipped.
+    never_stepped = no_rate and series.hides_nan and series.intervals().sum() >= 25 and not learns(series)
+    if not (frozen or flat or never_stepped):
+        return None
     summary = f"The loss stays at {amount(float(np.median(losses)))} from {when(series, int(rows[0]))} to the end."
     summary += " The learning rate is 0 throughout." if no_rate else ""
     fix = "Check the learning rate, Adam's eps, and that the optimizer holds the parameters that get gradients."
+    if no_rate:
+        fix = "Check the schedule. In fp16 it also stands still while the loss scaler skips every step."
     severity: Severity = "error" if no_rate else "warning"
     return finding_at(series, int(rows[0]), "standstill", severity, "no_learning", summary, fix)

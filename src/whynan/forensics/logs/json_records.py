@@ -12,7 +12,7 @@ import numpy as np
 from whynan.forensics.configs.json_file import parse_json
 from whynan.forensics.configs.tree import to_data
 from whynan.forensics.logs.lines import Lines
-from whynan.forensics.logs.metrics import assign, is_training_log
+from whynan.forensics.logs.metrics import assign, has_rewards, is_training_log
 from whynan.forensics.logs.series import ABSENT, Collector, Floats, Rows, Series, given, make_rows
 from whynan.forensics.logs.table import in_line_order, table_rows
 from whynan.forensics.refusals import MAX_JSON_LOG, Unreadable, too_deep
@@ -86,6 +86,7 @@ class _RecordReader:
         self._rows = Collector()
         self._names: dict[str, str] = {}
         self._trainer = trainer
+        self._has_rewards = False
 
     def feed(self, records: list[Record], lines: Sequence[float]) -> None:
         self._rows.add(in_line_order(make_rows(0), self._table(self._learn(records), lines)))
@@ -109,14 +110,13 @@ class _RecordReader:
         if not is_training_log(self._names):
             return []
         like_trainer = self._names.get("lr") == "learning_rate" and "epoch" in self._names
-        return self._rows.series(file.path, hides_nan=self._trainer or like_trainer)
+        return self._rows.series(file.path, hides_nan=self._trainer or like_trainer, has_rewards=self._has_rewards)
 
     def _learn(self, records: list[Record]) -> list[Record]:
         """Take note of the names in `records`, and return them without nesting."""
         records = [dict(_flattened(one, "", 3)) if dict in map(type, one.values()) else one for one in records]
         keys: set[str] = set().union(*records)
-        if "train_runtime" in keys:
-            keys.discard("train_loss")  # Trainer's average over the whole run
+        self._has_rewards |= has_rewards(keys)
         self._names = assign([*self._names.values(), *sorted(keys)])
         return records
 

@@ -39,6 +39,9 @@ class Lines:
         spans = zip(self.starts.tolist(), self.ends.tolist(), strict=True)
         return [self.buffer.data[start:end].decode(errors="replace") for start, end in spans]
 
+    def head(self, count: int) -> Lines:
+        return Lines(self.buffer, self.starts[:count], self.ends[:count], self.numbers[:count])
+
     def words(self, pattern: re.Pattern[bytes]) -> list[bytes]:
         """What `pattern` captures at the start of each line. This is the slow way."""
         matches = map(pattern.match, [self.buffer.data] * len(self), self.starts.tolist(), self.ends.tolist())
@@ -49,6 +52,13 @@ class Lines:
 
     def has(self, word: bytes) -> Mask:
         return self.count(word) > 0
+
+    def first(self, *words: bytes) -> Places:
+        """The place after the first of `words` in each line, or after the line if it has none."""
+        found = self.ends + 1
+        for word in words:
+            np.minimum.at(found, *self.locate(word))
+        return found
 
     def where(self, mask: Mask) -> Lines:
         return self if mask.all() else Lines(self.buffer, self.starts[mask], self.ends[mask], self.numbers[mask])

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from whynan.forensics.logs.lines import Lines
-from whynan.forensics.logs.series import ABSENT, OMITTED, Collector, Floats, Series, given, make_rows
+from whynan.forensics.logs.series import ABSENT, OMITTED, Collector, Floats, Rows, Series, given, make_rows
 
 _LANGUAGE_LOSS = (b"lm loss:", b"lm_loss:")
 
@@ -20,23 +20,32 @@ class MegatronReader:
 
     def feed(self, lines: Lines) -> bool:
         barred = lines.containing(b"|")
-        found = bool(barred) and self._iterations(barred)
-        if stops := lines.containing(b"NaN in local forward loss"):
-            step = stops.column(b"iteration ").max()
-            step = step if step != ABSENT else self._last_step + 1
-            self._rows.add(make_rows(1, line=stops.numbers[0], step=step, loss=np.nan))
-        return found
+        rows = self._iterations(barred) if barred else make_rows(0)
+        self._last_step = rows["step"][-1] if len(rows) else self._last_step
+        if len(failures := np.concatenate([_failed_evaluations(barred), self._fatal_loss(lines)])):
+            merged = np.concatenate([rows, failures])
+            self._rows.add(merged[np.argsort(merged["line"], kind="stable")])
+        else:
+            self._rows.add(rows)
+        return len(rows) > 0
 
     def series(self, path: Path) -> list[Series]:
         return self._rows.series(path)
 
-    def _iterations(self, lines: Lines) -> bool:
+    def _fatal_loss(self, lines: Lines) -> Rows:
+        """Recent releases raise an exception in place of printing a NaN loss."""
+        if not (stops := lines.containing(b"NaN in local forward loss")):
+            return make_rows(0)
+        step = stops.column(b"iteration ", b"iteration #").max()
+        return make_rows(1, line=stops.numbers[0], step=step if step != ABSENT else self._last_step + 1, loss=np.nan)
+
+    def _iterations(self, lines: Lines) -> Rows:
         if not len(lines.buffer.find(b"iterations:")) and not len(lines.buffer.find(b"(ms):")):
             lines = lines.where(lines.has(_LANGUAGE_LOSS[0]) | lines.has(_LANGUAGE_LOSS[1]))
         steps = lines.column(b"iteration ", closers=b"/") if lines else np.empty(0)
         lines, steps = lines.where(given(steps)), steps[given(steps)]
         if not lines:
-            return False
+            return make_rows(0)
         if self._loss != _LANGUAGE_LOSS and any(lines.has(label).any() for label in _LANGUAGE_LOSS):
             self._loss = _LANGUAGE_LOSS
 
@@ -49,7 +58,7 @@ class MegatronReader:
             step=steps,
             loss=cell(*self._loss),
             lr=cell(b"learning rate:", b"learning_rate:"),
-            scale=cell(b"loss scale:", b"loss_scale:"),
+            scale=cell(b"loss scale:", b"loss_scale:", b"loss-scale:"),
             grad_norm=cell(b"grad norm:", b"grad_norm:"),
             skipped=cell(b"skipped iterations:"),
             nans=lines.column(b"nan iterations:"),
@@ -65,6 +74,11 @@ class MegatronReader:
         # Skipped steps add nothing to the average, so an interval of only those prints 0.
         rows["loss"][(rows["loss"] == 0) & (rows["skipped"] > 0)] = ABSENT
         whole = given(rows["loss"]) | given(rows["skipped"])
-        self._rows.add(rows if whole.all() else rows[whole])
-        self._last_step = steps[-1]
-        return True
+        return rows if whole.all() else rows[whole]
+
+
+def _failed_evaluations(lines: Lines) -> Rows:
+    """The lines such as `validation loss at iteration 1000 | lm loss value: NAN` whose loss is not finite."""
+    lines = lines.containing(b"loss value:")
+    steps, losses = lines.column(b"at iteration "), lines.column(b"loss value:")
+    return make_rows(len(lines), line=lines.numbers, step=steps, eval_loss=losses)[given(steps) & ~np.isfinite(losses)]

@@ -28,7 +28,7 @@ _NAMES = {
     "skipped": (rf"{_TRAIN}(?:(?:num_|total_|is_|step_)?skipped(?:_steps|_iterations|_iters)?|overflow|found_inf)",),
 }
 # Without one of these, a table is not about training.
-TELLING = frozenset({"loss", "eval_loss", "grad_norm"})
+_TELLING = frozenset({"loss", "eval_loss", "grad_norm"})
 
 
 def assign(names: Iterable[str]) -> dict[str, str]:
@@ -44,7 +44,13 @@ def assign(names: Iterable[str]) -> dict[str, str]:
 
 def is_training_log(columns: Iterable[str]) -> bool:
     found = set(columns)
-    return bool(found & TELLING) or ("step" in found and bool(found & {"lr", "scale"}))
+    return bool(found & _TELLING) or ("step" in found and bool(found & {"lr", "scale"}))
+
+
+def has_rewards(names: Iterable[str]) -> bool:
+    """Whether these metrics are a policy's. DPO has rewards too, for its chosen answers, but an ordinary loss."""
+    joined = " ".join(names).lower()
+    return "reward" in joined and "chosen" not in joined
 
 
 @functools.lru_cache(4096)

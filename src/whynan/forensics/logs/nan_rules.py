@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from whynan.findings import Finding
-from whynan.forensics.logs.curve_rules import rise_before
-from whynan.forensics.logs.series import BLANK, OMITTED, Mask, Series, given, trailing, usable
+from whynan.forensics.logs.curve_rules import learns, rise_before
+from whynan.forensics.logs.series import BLANK, OMITTED, Mask, Rows, Series, given, trailing, usable
 from whynan.forensics.logs.wording import TRACE, amount, finding_at, plural, when
 
 # A scaler that starts at 2^16 has reached 1 after this many skipped steps.
@@ -107,23 +107,40 @@ def _hiding_zeros(series: Series) -> int | None:
     place = trailing(losses == 0)
     if place == len(logged):
         return None
-    start, count = int(logged[place]), len(logged) - place
+    start, count, earlier = int(logged[place]), len(logged) - place, losses[:place]
     after = series.rows[start:]
-    norms = after["grad_norm"][given(after["grad_norm"])]
-    earlier = losses[max(place - 3, 0) : place]
-    sudden = place > 0 and bool(earlier[-1] > 0) and bool(np.median(earlier) > _NEARLY_ZERO)
-    if not np.isfinite(after["eval_loss"]).all():
-        return start if sudden or not np.isfinite(norms).all() or len(np.unique(norms)) <= 1 else None
-    if len(norms) and not np.isfinite(norms[-1]):
-        return start if sudden or not np.isfinite(norms[-3:]).any() else None
-    # DeepSpeed goes on reporting one stale norm while it skips.
-    frozen = len(np.unique(norms)) <= 1
-    if sudden and frozen and count >= (2 if series.hides_nan else 3):
+    normed = np.flatnonzero(given(after["grad_norm"]))
+    norms = after["grad_norm"][normed]
+    by_right = _may_be_zero(series)
+    sudden = place > 0 and not by_right and earlier[-1] > _NEARLY_ZERO / 5 and np.median(earlier[-3:]) > _NEARLY_ZERO
+    # DeepSpeed goes on reporting one stale norm while it skips, and a constant such as 1.414 for NaN in bfloat16.
+    frozen = len(np.unique(norms[len(norms) // 4 :])) <= 1
+    if not np.isfinite(after["eval_loss"]).all() and (sudden or frozen):
         return start
-    if len(norms) or not series.hides_nan:
+    if (lost := trailing(~np.isfinite(norms))) < len(norms):
+        if sudden:
+            return start
+        # The loss may have reached 0 by right, and the last steps be routine skips.
+        needed = (3 if place or lost else _LONGEST_ROUTINE) if by_right else 2 if place else 1
+        return start + int(normed[lost]) if len(norms) - lost >= needed else None
+    if by_right or not frozen or _evaluation_moves(after):
         return None
-    from_the_start = place == 0 and (count >= 3 or (after["lr"] == 0).all())
-    return start if from_the_start or (sudden and losses[:place].all()) else None
+    if not series.hides_nan:
+        return start if sudden and count >= 3 + 2 * (earlier == 0).sum() else None
+    if place == 0:
+        return start if count >= 3 or (after["lr"] == 0).all() else None
+    # A hinge loss is 0 now and then. Only a stretch far longer than those is news.
+    return start if sudden and count >= (2 if len(norms) else 1) + 2 * (earlier == 0).sum() else None
+
+
+def _evaluation_moves(rows: Rows) -> bool:
+    """If so, the weights are finite and steps are applied."""
+    return len(np.unique(rows["eval_loss"][usable(rows["eval_loss"])])) > 1
+
+
+def _may_be_zero(series: Series) -> bool:
+    """A policy's loss is centred on 0, and exactly 0 whenever all the rewards of a group are equal."""
+    return series.has_rewards or bool((usable(series.rows["loss"]) & (series.rows["loss"] < 0)).any())
 
 
 def _zeros(series: Series) -> Iterator[Finding]:
@@ -138,7 +155,11 @@ def _zeros(series: Series) -> Iterator[Finding]:
         return
     positive = rows["loss"][usable(rows["loss"]) & (rows["loss"] != 0)]
     suspect = (rows["loss"] == 0) & (~np.isfinite(rows["grad_norm"]) | (rows["grad_norm"] <= 0))
-    if series.hides_nan and suspect.any() and (not len(positive) or np.percentile(positive, 10) > _NEARLY_ZERO):
+    if not series.hides_nan or not suspect.any() or _may_be_zero(series):
+        return
+    if not given(rows["grad_norm"]).any() and _evaluation_moves(rows[np.argmax(suspect) :]):
+        return
+    if not len(positive) or np.percentile(positive, 10) > _NEARLY_ZERO:
         first = int(np.argmax(suspect))
         summary = (
             f"The logged loss is exactly 0 in {plural(suspect.sum(), 'row')}, first at {when(series, first)}, with no "
@@ -156,10 +177,15 @@ def _gradients(series: Series) -> Iterator[Finding]:
     if count < 3 or len(np.unique(series.rows["scale"][logged[place:]])) > 1:
         return
     start = int(logged[place])
+    if place == 0 and learns(series):
+        # The norm is only logged wrongly, as an average that one skipped step spoils is.
+        return
     steps = series.intervals()[start + 1 :].sum() + 1
-    certain = steps > _LONGEST_ROUTINE or (place > 0 and count >= 8)
+    rows = series.rows[logged[place:]]
+    unanswered = given(rows["scale"]).all() and not (rows["skipped"] > 0).any()  # no skip, and the scale stands still
+    certain = steps > _LONGEST_ROUTINE or (place > 0 and count >= 8) or unanswered
     summary = f"From {when(series, start)} to the end, the gradient norm is never finite. " + (
-        "That is too long for a loss scale that is settling: no step is learning anything."
+        "That is too long for a loss scale that is settling."
         if certain
         else "A few such steps are routine while a loss scale settles, but the log ends before one succeeds."
     )

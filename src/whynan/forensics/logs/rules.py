@@ -38,7 +38,9 @@ def review_logs(logs: Sequence[Series], stops: Sequence[Stop]) -> LogReview:
             review.ledger, review.history = tally.ledger(views), tally.history(views)
     # An exception only ends a failure that the rows have already shown.
     if not any(finding.severity == "error" for finding in review.findings):
-        review.findings += _distinct([[stop.finding()] for stop in stops])
+        told = {finding.step for finding in review.findings if finding.evidence["rule"] == "nan"} - {None}
+        ends = _distinct([[stop.finding()] for stop in stops])
+        review.findings += [end for end in ends if end.severity == "error" or end.step not in told]
     return review
 
 

@@ -65,7 +65,7 @@ def _at_the_floor(series: Series) -> Finding | None:
     if not gave_up:
         gradual = len(np.unique(scales[top:])) > 2 or streak < len(rows)
         recovered = series.outlived or (counts_skips(series) and not (rows["skipped"][-3:] > 0).any())
-        if end > 1 or scales[top] < 8 * end or scales[top] <= 1 or not gradual or recovered or _learns(series):
+        if end > 1 or scales[top] < 8 * end or scales[top] <= 1 or not gradual or recovered or _applies_steps(series):
             return None
     fell = np.flatnonzero(scales[top:] < scales[top])
     start = int(logged[top + fell[0]]) if len(fell) and not series.skips_only else int(logged[top])
@@ -81,7 +81,7 @@ def _at_the_floor(series: Series) -> Finding | None:
     return finding_at(series, start, "scale", "error", "loss_scale", summary, NO_SCALE_HELPS, first=high, last=end)
 
 
-def _learns(series: Series) -> bool:
+def _applies_steps(series: Series) -> bool:
     """Whether finite gradients at the end show that steps are applied, however low the scale."""
     norms, scales = series.rows["grad_norm"][-5:], series.rows["scale"][-5:]
     return bool(usable(norms).all() and (norms > 0).all() and len(np.unique(norms)) > 1 and np.ptp(scales) == 0)

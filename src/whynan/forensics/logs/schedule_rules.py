@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from whynan.findings import Finding
-from whynan.forensics.logs.series import Series, usable
+from whynan.forensics.logs.series import Floats, Series, usable
 from whynan.forensics.logs.timeline import clock
 from whynan.forensics.logs.wording import finding_at, when
 
@@ -76,7 +77,7 @@ def _broken(series: Series) -> Finding | None:
     rises_again = np.append(np.diff(later) > 0, False)
     drops = (later < now / 3) & (now - later > 3 * change) & rises_again
     breaks = np.flatnonzero(jumps | drops)
-    if not len(breaks):
+    if not len(breaks) or _is_cyclic(rates, breaks + 1):
         return None
     at = int(breaks[0])
     row = int(logged[at + 2])
@@ -85,3 +86,16 @@ def _broken(series: Series) -> Finding | None:
     summary += f"; this happens {len(breaks)} times." if len(breaks) > 1 else "."
     summary += " Unless the schedule is meant to cycle, it was not restored on resuming."
     return finding_at(series, row, "rate", "warning", "bad_setting", summary, _RESTORE, times=len(breaks))
+
+
+def _is_cyclic(rates: Floats, breaks: NDArray[np.intp]) -> bool:
+    """Whether each break ends a whole cosine, as warm restarts do. Resuming cuts a decay off anywhere."""
+    breaks = breaks[np.append(True, np.diff(breaks) > 2)]
+    for before, end in pairwise([-1, *breaks]):
+        cycle = rates[before + 1 : end + 1]
+        # A new warm-up may have begun a row before it shows as a jump.
+        falls = np.trim_zeros(-np.diff(cycle[np.argmax(cycle) :]).clip(max=0), "b")
+        smooth = len(falls) >= max(4, len(cycle) / 2) and (falls > 0).mean() > 0.8
+        if not smooth or max(falls[0], falls[-1]) > 0.7 * falls.max():
+            return False
+    return len(breaks) > 1 or bool(rates[breaks[0] + 1 :].max() > 0.9 * rates.max())

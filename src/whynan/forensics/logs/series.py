@@ -40,6 +40,8 @@ class Series:
 
     `skips_only` rows are messages about skipped steps, with nothing on the steps between them; `outlived` says
     that training was logged after the last of them. `hides_nan` says that the writer logs a NaN loss as 0.
+    `has_rewards` marks reinforcement learning, whose loss is often 0 by right. The rows are `exact` unless thinning
+    dropped a change of state.
     """
 
     path: Path
@@ -47,6 +49,7 @@ class Series:
     skips_only: bool = False
     outlived: bool = False
     hides_nan: bool = False
+    has_rewards: bool = False
     exact: bool = True
 
     @property
@@ -67,6 +70,9 @@ class Series:
             return np.array(self.rows["printed"])
         steps = self.rows["step"]
         gaps = np.diff(steps)
+        if self.rows["skipped_total"][0] != ABSENT:
+            # A running total of skips reaches back to the first step, also in the log of a resumed run.
+            return np.concatenate([[max(steps[0], 1)], gaps])
         usual = float(np.median(gaps / self.rows["printed"][1:])) if len(gaps) else steps[0]
         return np.concatenate([[max(min(usual, steps[0]), 1)], gaps])
 
@@ -146,12 +152,12 @@ class Collector:
             self._blocks = [self._thinned(np.concatenate(self._blocks))]
             self._kept = len(self._blocks[0])
 
-    def series(self, path: Path, *, skips_only: bool = False, hides_nan: bool = False) -> list[Series]:
-        """The series, or nothing if no row came."""
+    def series(self, path: Path, **traits: bool) -> list[Series]:
+        """The series, or nothing if no row came. `traits` are fields of `Series`."""
         rows = np.concatenate([*self._blocks, self._last])
         if not len(rows):
             return []
-        return [Series(path, rows, skips_only=skips_only, hides_nan=hides_nan, exact=self._exact)]
+        return [Series(path, rows, exact=self._exact, **traits)]
 
     def _unseen(self, rows: Rows) -> Rows:
         """Without the rows that repeat a recent one. Rows with no step or epoch may be equal by right."""

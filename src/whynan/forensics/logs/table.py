@@ -7,16 +7,31 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
-from whynan.forensics.logs.series import ABSENT, BLANK, Floats, Mask, Rows, given, make_rows, merge_steps
+from whynan.forensics.logs.series import ABSENT, BLANK, Floats, Mask, Rows, given, make_rows, merge_steps, usable
 
 
 def table_rows(lines: ArrayLike, columns: Mapping[str, Floats], blank: Mask | None = None) -> Rows:
     """`columns` are keyed as in a series. `blank` marks the rows that have an empty place for the loss."""
     rows = make_rows(len(next(iter(columns.values()))), line=lines, **columns)
+    if any(np.isnan(columns[name]).any() for name in ("eval_loss", "lr") if name in columns):
+        _clear_placeholders(rows)
     if blank is not None:
         rows["mark"][blank & ~given(rows["eval_loss"])] = BLANK
     filled = np.logical_or.reduce([given(values) for values in columns.values()])
     return rows if filled.all() else rows[filled]
+
+
+def _clear_placeholders(rows: Rows) -> None:
+    """Tables made with pandas, and some loops, write NaN for a metric that was not measured on that row."""
+    trained, evaluated = usable(rows["loss"]), usable(rows["eval_loss"])
+    unmeasured = trained & np.isnan(rows["eval_loss"])
+    sparse = unmeasured.sum() >= max(trained.sum() / 2, 1) and evaluated[np.argmax(unmeasured) :].any()
+    same_step = np.append(False, rows["step"][1:] == rows["step"][:-1]) & given(rows["step"])
+    no_training = (np.isnan(rows["lr"]) & (evaluated | same_step)) | (sparse & evaluated & ~usable(rows["lr"]))
+    no_training &= ~trained
+    for name in ("loss", "grad_norm", "lr", "scale"):
+        rows[name][no_training & np.isnan(rows[name])] = ABSENT
+    rows["eval_loss"][np.isnan(rows["eval_loss"]) & (sparse | no_training)] = ABSENT
 
 
 def in_line_order(first: Rows, second: Rows) -> Rows:

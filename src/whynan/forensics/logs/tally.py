@@ -38,8 +38,7 @@ def _attempted(series: Series) -> float | None:
     if series.skips_only:
         unbroken = steps[-1] - steps[0] + 1 == series.rows["printed"].sum()
         return float(steps[-1] - steps[0] + 1) if unbroken and not series.outlived else None
-    # A running total of skips reaches back to the first step, so the attempts must too.
-    return float(steps[-1] if given(series.rows["skipped_total"]).any() else series.intervals().sum())
+    return float(series.intervals().sum())
 
 
 def _skipped(series: Series) -> float | None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from whynan.forensics.logs.metrics import assign, is_training_log
+from whynan.forensics.logs.metrics import assign, has_rewards, is_training_log
 from whynan.forensics.logs.series import ABSENT, Collector, Series
 from whynan.forensics.logs.table import point_rows
 from whynan.forensics.refusals import Unreadable
@@ -34,11 +34,13 @@ def is_event_file(start: bytes) -> bool:
 
 def read_events(path: Path, progress: Progress | None) -> list[Series]:
     collector = Collector()
+    tags: dict[str, None] = {}
     names: dict[str, str] = {}
     points: list[tuple[str, float, float]] = []
 
     def flush() -> None:
-        names.update(assign([*names.values(), *dict.fromkeys(tag for tag, _, _ in points)]))
+        tags.update(dict.fromkeys(tag for tag, _, _ in points))
+        names.update(assign(tags))
         columns = {tag: column for column, tag in names.items()}
         collector.add(point_rows((columns[tag], step, value, ABSENT) for tag, step, value in points if tag in columns))
         points.clear()
@@ -54,7 +56,9 @@ def read_events(path: Path, progress: Progress | None) -> list[Series]:
                 progress(path, offset, path.stat().st_size)
     flush()
     by_trainer = names.get("lr") == "train/learning_rate" and "epoch" in names
-    return collector.series(path, hides_nan=by_trainer) if is_training_log(["step", *names]) else []
+    if not is_training_log(["step", *names]):
+        return []
+    return collector.series(path, hides_nan=by_trainer, has_rewards=has_rewards(tags))
 
 
 def _events(path: Path) -> Iterator[tuple[int, bytes]]:

@@ -63,7 +63,8 @@ def _in_step_order(series: Series) -> Rows:
     back = np.diff(steps) < 0
     new_epoch = back & (np.diff(rows["epoch"]) > 0)
     if back.any() and (new_epoch == back).all():
-        steps[1:] += np.cumsum(np.where(new_epoch, steps[:-1] - steps[1:] + 1, 0))
+        # Steps that are counted within each epoch, from 0 or from 1.
+        steps[1:] += np.cumsum(np.where(new_epoch, steps[:-1] + (steps[1:] == 0), 0))
     elif back.sum() >= 3 and np.median(np.diff(np.flatnonzero(back))) <= 4:
         # No job restarts every few lines: these are ranks that lag behind each other.
         rows = rows[np.argsort(steps, kind="stable")]

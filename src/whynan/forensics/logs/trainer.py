@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from whynan.forensics.logs.lines import Lines
+from whynan.forensics.logs.metrics import has_rewards
 from whynan.forensics.logs.series import ABSENT, Collector, Floats, Mask, Rows, Series, given, make_rows
 
+# Where the progress bar that gives a record's step is, as an offset from the first bar that follows the record.
 _AFTER, _BEFORE = 0, -1
 
 
@@ -16,6 +18,7 @@ class TrainerReader:
     def __init__(self) -> None:
         self._rows = Collector()
         self._sides = [_AFTER, _BEFORE]
+        self._has_rewards = False
 
     def feed(self, lines: Lines) -> bool:
         quotes = [quote for quote in (b"'", b'"') if len(lines.buffer.find(b"loss" + quote + b":"))]
@@ -29,7 +32,7 @@ class TrainerReader:
         rows = make_rows(
             len(records),
             line=records.numbers,
-            step=column(b"global_step", b"step"),
+            step=column(b"global_step", b"step", b"global_step/max_steps"),
             epoch=column(b"epoch"),
             loss=column(b"loss"),
             eval_loss=column(b"eval_loss"),
@@ -40,11 +43,12 @@ class TrainerReader:
         if self._sides and not given(rows["step"]).any() and (bars := lines.containing(b"%|")):
             self._number(rows, records, bars)
         wanted = given(rows["loss"]) | given(rows["eval_loss"])
+        self._has_rewards |= has_rewards(records.head(2).texts())
         self._rows.add(rows if wanted.all() else rows[wanted])
         return bool(wanted.any())
 
     def series(self, path: Path) -> list[Series]:
-        found = self._rows.series(path, hides_nan=True)
+        found = self._rows.series(path, hides_nan=True, has_rewards=self._has_rewards)
         for series in found:
             steps, training = series.rows["step"], given(series.rows["loss"])
             if not self._sides or not given(steps[training]).any():

@@ -30,7 +30,7 @@ LINES = {
         "[2026-01-01 07:34:10,101] [INFO] [logging.py:123:log_dist] [Rank 0] step={step}, skipped=0, lr=[{rate}], "
         "mom=[(0.9, 0.999)]\nsteps: {step} loss: {loss:.4f} iter time (s): 1.201 samples/sec: 13.322\n"
     ),
-    "own-loop": "2026-01-01 07:34:10 INFO step {step} | loss {loss:.4f} | grad_norm {norm:.3f} | lr {rate:.3e} | 1201 ms\n",
+    "own-loop": "2026-01-01 07:34:10 step {step} | loss {loss:.4f} | grad_norm {norm:.3f} | lr {rate:.3e} | 1201 ms\n",
     "jsonl": '{{"step": {step}, "loss": {loss:.4f}, "grad_norm": {norm}, "learning_rate": {rate}}}\n',
     "csv": "{step},{loss},{norm},{rate}\n",
 }

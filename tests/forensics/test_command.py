@@ -39,10 +39,17 @@ def test_the_report_never_replaces_an_input(tmp_path):
     assert (tmp_path / "ds_gpt2.json").read_bytes() == (SAMPLES / "ds_gpt2.json").read_bytes()
 
 
-def test_torch_is_not_imported():
+def test_options_may_stand_between_paths_and_bad_usage_gets_one_line(tmp_path):
+    done = command(SAMPLES / "ds_gpt2.json", f"--json={tmp_path / 'report.json'}", SAMPLES / "megatron.log")
+    assert (done.returncode, json.loads((tmp_path / "report.json").read_text())["status"]) == (1, "failed")
+    for done in (command(), command("--jsno", SAMPLES)):
+        assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
+
+
+def test_neither_torch_nor_typer_is_imported():
     imported = {line.rpartition("|")[2].strip() for line in command(SAMPLES, flags=["-Ximporttime"]).stderr.split("\n")}
     assert "whynan.forensics.logs.rules" in imported
-    assert "torch" not in imported
+    assert not {"torch", "typer"} & imported
 
 
 @pytest.mark.parametrize(

@@ -1,34 +1,57 @@
-"""`whynan check`."""
+"""`whynan check`. It alone is parsed by argparse: starting typer takes about as long as all of a small check."""
 
 from __future__ import annotations
 
+import argparse
+import atexit
+import gc
+import os
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import NoReturn
 
-import typer
-
-from whynan.cli.output import HtmlOption, JsonOption, Output
+from whynan.cli.reporting import HTML_HELP, JSON_HELP, Output
 from whynan.errors import InputError
 
+HELP = "Read the configs, logs and checkpoints of a run, past or planned."
 _SMALL_FILE = 5_000_000
-_PathsArgument = Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files, or a run's whole folder.")]
 
 
-def check(paths: _PathsArgument, json: JsonOption = None, html: HtmlOption = None) -> None:
-    """Read the configs, logs and checkpoints of a run, past or planned."""
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see --help)")
+
+
+def check(arguments: Sequence[str]) -> int:
+    """Run the command, as the whole of this process, and return its exit status."""
+    parser = _Parser(prog="whynan check", description=HELP, allow_abbrev=False)
+    parser.add_argument("paths", metavar="PATH", type=Path, nargs="+", help="A file, or a run's whole folder.")
+    parser.add_argument("--json", metavar="FILE", type=Path, help=JSON_HELP)
+    parser.add_argument("--html", metavar="FILE", type=Path, help=HTML_HELP)
+    given = parser.parse_args(arguments) if "--" in arguments else parser.parse_intermixed_args(arguments)
+    _cheapen_imports()
     from whynan import forensics
 
-    for target in filter(None, (json, html)):
-        _refuse_to_overwrite(target, paths)
-    output = Output(json, html)
+    for target in filter(None, (given.json, given.html)):
+        _refuse_to_overwrite(target, given.paths)
+    output = Output(given.json, given.html)
     meter = _Meter()
     try:
-        report = forensics.check(*paths, progress=meter.show)
+        report = forensics.check(*given.paths, progress=meter.show)
+    except KeyboardInterrupt:
+        return 130
     finally:
         meter.clear()
-    raise typer.Exit(output.deliver(report, sys.stdout))
+    return output.deliver(report, sys.stdout)
+
+
+def _cheapen_imports() -> None:
+    """They are most of a small check's time."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a pool of threads that nothing here uses
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # or the last collection visits every module
 
 
 def _refuse_to_overwrite(target: Path, paths: list[Path]) -> None:

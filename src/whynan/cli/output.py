@@ -1,75 +1,15 @@
-"""The `--json` and `--html` options and the exit status, which every command shares."""
+"""The `--json` and `--html` options as typer takes them, with all that a command needs to deliver its report."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import Annotated
 
 import typer
 
-from whynan.errors import InputError
-from whynan.files import write_text
+from whynan.cli.reporting import EXIT_STATUS, HTML_HELP, JSON_HELP, Output, writable_file
 
-if TYPE_CHECKING:
-    from whynan.findings import Finding, Report
+__all__ = ["EXIT_STATUS", "HtmlOption", "JsonOption", "Output", "writable_file"]
 
-JsonOption = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the report as JSON.")]
-HtmlOption = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Write the report as one web page.")]
-
-EXIT_STATUS = {"healthy": 0, "failed": 1, "inconclusive": 2}
-
-
-def writable_file(path: Path, option: str) -> Path:
-    """`path`, made absolute. Raises `InputError` if no file can be written there."""
-    path = path.absolute()
-    if path.is_dir():
-        raise InputError(f"cannot write {option} {path}: it is a folder")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {option} {path}: the folder {path.parent} does not exist")
-    existed = path.exists()
-    if existed and not path.is_file():
-        return path
-    try:
-        with path.open("a"):
-            pass
-        if not existed:
-            os.unlink(path)
-    except OSError as error:
-        raise InputError(f"cannot write {option} {path}: {error.strerror}") from None
-    return path
-
-
-@dataclass
-class Output:
-    """Where a report goes. Create it before the work starts, so that a bad path costs nothing."""
-
-    json: Path | None
-    html: Path | None
-
-    def __post_init__(self) -> None:
-        self.json = self.json and writable_file(self.json, "--json")
-        self.html = self.html and writable_file(self.html, "--html")
-
-    def deliver(self, report: Report, stream: TextIO, already_shown: Sequence[Finding] = ()) -> int:
-        """Print and save `report`, and return the exit status that it stands for."""
-        from whynan.render.terminal import print_report
-
-        try:
-            self.save(report)
-        finally:
-            print_report(report, stream, already_shown)
-        return EXIT_STATUS[report.status]
-
-    def save(self, report: Report) -> None:
-        try:
-            if self.json:
-                write_text(self.json, report.to_json())
-            if self.html:
-                from whynan.render.html import html_page
-
-                write_text(self.html, html_page(report))
-        except OSError as error:
-            raise InputError(f"cannot write the report: {error}") from None
+JsonOption = Annotated[Path | None, typer.Option("--json", metavar="FILE", help=JSON_HELP)]
+HtmlOption = Annotated[Path | None, typer.Option("--html", metavar="FILE", help=HTML_HELP)]

@@ -1,0 +1,72 @@
+"""Where a command's report goes, and the exit status that it stands for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+from whynan.errors import InputError
+from whynan.files import write_text
+
+if TYPE_CHECKING:
+    from whynan.findings import Finding, Report
+
+JSON_HELP = "Write the report as JSON."
+HTML_HELP = "Write the report as one web page."
+EXIT_STATUS = {"healthy": 0, "failed": 1, "inconclusive": 2}
+
+
+def writable_file(path: Path, option: str) -> Path:
+    """`path`, made absolute. Raises `InputError` if no file can be written there."""
+    path = path.absolute()
+    if path.is_dir():
+        raise InputError(f"cannot write {option} {path}: it is a folder")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {option} {path}: the folder {path.parent} does not exist")
+    existed = path.exists()
+    if existed and not path.is_file():
+        return path
+    try:
+        with path.open("a"):
+            pass
+        if not existed:
+            os.unlink(path)
+    except OSError as error:
+        raise InputError(f"cannot write {option} {path}: {error.strerror}") from None
+    return path
+
+
+@dataclass
+class Output:
+    """Where a report goes. Create it before the work starts, so that a bad path costs nothing."""
+
+    json: Path | None
+    html: Path | None
+
+    def __post_init__(self) -> None:
+        self.json = self.json and writable_file(self.json, "--json")
+        self.html = self.html and writable_file(self.html, "--html")
+
+    def deliver(self, report: Report, stream: TextIO, already_shown: Sequence[Finding] = ()) -> int:
+        """Print and save `report`, and return the exit status that it stands for."""
+        from whynan.render.terminal import print_report
+
+        try:
+            self.save(report)
+        finally:
+            print_report(report, stream, already_shown)
+        return EXIT_STATUS[report.status]
+
+    def save(self, report: Report) -> None:
+        try:
+            if self.json:
+                write_text(self.json, report.to_json())
+            if self.html:
+                from whynan.render.html import html_page
+
+                write_text(self.html, html_page(report))
+        except OSError as error:
+            raise InputError(f"cannot write the report: {error}") from None

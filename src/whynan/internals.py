@@ -42,12 +42,18 @@ class Observer(TorchDispatchMode):
         return True  # or torch.compile would leave every function that it meets here eager for good
 
     def insert(self) -> None:
-        modes = _pop_modes() if mode_count() else []
+        if not mode_count():
+            _C._push_on_torch_dispatch_stack(self)
+            return
+        modes = _pop_modes()
         below = sum(isinstance(mode, Observer) and mode.layer <= self.layer for mode in modes)
         _push_modes([*modes[:below], self, *modes[below:]])
 
     def withdraw(self) -> None:
-        _push_modes([mode for mode in _pop_modes() if mode is not self])
+        top = _C._pop_torch_dispatch_stack(None) if mode_count() else self
+        if top is not self:
+            self.withdraw()
+            _C._push_on_torch_dispatch_stack(top)
 
     @contextmanager
     def inserted(self) -> Iterator[None]:
@@ -144,7 +150,10 @@ flatten_tensors: Callable[[Sequence[torch.Tensor]], torch.Tensor] = _C._nn.flatt
 
 def version(tensor: torch.Tensor) -> int:
     """A number that grows with each in-place write, or -1 for an inference tensor."""
-    return -1 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return -1
 
 
 def stored_values(tensor: Any) -> torch.Tensor | None:
@@ -213,6 +222,11 @@ def around_backward(wrap: Wrap) -> AbstractContextManager[None]:
     return patched(torch.autograd, "_engine_run_backward", wrap)
 
 
+def around_seeding(wrap: Wrap) -> AbstractContextManager[None]:
+    """Wrap the function that makes the gradients which a backward pass starts from, just before that pass."""
+    return patched(torch.autograd, "_make_grads", wrap)
+
+
 # Modules and optimizers
 
 
@@ -260,6 +274,18 @@ def own_buffers(module: torch.nn.Module) -> MutableMapping[str, Any]:
 
 def children(module: torch.nn.Module) -> Mapping[str, Any]:
     return _slots(module._modules)
+
+
+def first_parameter(module: torch.nn.Module) -> torch.Tensor | None:
+    """`next(module.parameters(), None)` at a tenth of the cost."""
+    found: torch.Tensor | None
+    for found in module._parameters.values():
+        if found is not None:
+            return found
+    for child in module._modules.values():
+        if child is not None and (found := first_parameter(child)) is not None:
+            return found
+    return None
 
 
 def is_enabled(region: torch.autocast) -> bool:

@@ -49,13 +49,15 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 class aside:
-    """A context for work on plain tensors, unseen by autograd, dispatch modes and subclasses."""
+    """A context for work on plain tensors, unseen by autograd, dispatch modes and torch functions."""
 
     __slots__ = ("_dispatch", "_functions", "_gradients")
 
     def __enter__(self) -> None:
-        self._dispatch, self._functions = internals.unobserved(), internals.without_torch_function()
-        self._dispatch.__enter__()
+        self._dispatch = internals.unobserved() if internals.mode_count() else None  # it is slow to make
+        if self._dispatch is not None:
+            self._dispatch.__enter__()
+        self._functions = internals.without_torch_function()
         self._functions.__enter__()
         self._gradients = torch.is_grad_enabled()
         internals.set_grad_enabled(False)
@@ -63,7 +65,8 @@ class aside:
     def __exit__(self, *_: object) -> None:
         internals.set_grad_enabled(self._gradients)
         self._functions.__exit__(None, None, None)
-        self._dispatch.__exit__(None, None, None)
+        if self._dispatch is not None:
+            self._dispatch.__exit__(None, None, None)
 
 
 def floats(value: Any) -> torch.Tensor | None:
@@ -71,7 +74,11 @@ def floats(value: Any) -> torch.Tensor | None:
     if not isinstance(value, torch.Tensor) or not (value.dtype.is_floating_point or value.dtype.is_complex):
         return None
     dense = internals.stored_values(value)
-    if dense is None or dense.numel() == 0 or "_x2" in str(dense.dtype):  # packed four-bit floats are all finite
+    if dense is None or dense.numel() == 0:
+        return None
+    if dense.dtype in ORDINARY:
+        return dense
+    if "_x2" in str(dense.dtype):  # packed four-bit floats are all finite
         return None
     if dense.is_complex():
         return torch.view_as_real(dense.conj() if dense.is_conj() else dense)
@@ -84,8 +91,11 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
         yield value
     elif isinstance(value, (list, tuple)):
         for item in value:
-            yield from tensors_in(item)
-    elif hasattr(type(value), "keys") and hasattr(type(value), "values"):
+            if isinstance(item, torch.Tensor):
+                yield item
+            else:
+                yield from tensors_in(item)
+    elif isinstance(value, dict) or (hasattr(type(value), "keys") and hasattr(type(value), "values")):
         yield from tensors_in(list(value.values()))
     elif hasattr(type(value), "__dataclass_fields__"):
         yield from tensors_in([getattr(value, name, None) for name in value.__dataclass_fields__])

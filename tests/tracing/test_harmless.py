@@ -207,8 +207,8 @@ def test_a_users_dispatch_mode_sees_what_it_would_have(guard):
         ("trace", "whynan.tracing.tracer.addresses"),
         ("watch", "whynan.guard.gauges._norms"),
         ("watch", "whynan.guard.recorder.mapped"),
-        ("watch", "whynan.guard.recorder.Recorder._note_results"),
-        ("watch", "whynan.guard.forecast.Peaks.sample"),
+        ("watch", "whynan.guard.references.References.note_results"),
+        ("watch", "whynan.guard.forecast.peaks.Peaks.sample"),
         ("watch", "whynan.guard.ledger.enter"),
     ],
 )

@@ -46,7 +46,7 @@ class _Adapter:
         supervisor = self._supervisor
         if not supervisor.listening or supervisor.framework_steps or threading.get_ident() != self._thread:
             return False
-        ours = optimizer is None or not self._optimizers
+        ours = optimizer is None or not self._optimizers or optimizer in self._optimizers
         ours = ours or any(innermost(known) is innermost(optimizer) for known in self._optimizers)
         if ours and internals.graph_task() >= 0:
             supervisor.context.has_optimizer = False  # it steps inside backward: go by backward passes
@@ -54,8 +54,7 @@ class _Adapter:
         return ours
 
     def _describe(self, optimizer: Any, scaler: Any = None) -> Update:
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        owners = [p for p in parameters if p.grad is not None]
+        owners = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         update = Update(innermost(optimizer), owners, [p.grad for p in owners], self._drop, owners)
         update.sharded = bool(owners) and internals.is_distributed(owners[0])
         if scaler is not None:

@@ -25,7 +25,7 @@ _TRUSTED_REPEATS, _REPEATS_PER_REPLAY = 3, 10
 _STREAK_BEFORE_TRACING = 4
 
 
-@dataclass
+@dataclass(slots=True)
 class Decision:
     """`safe` means that the update cannot make a non-finite value."""
 
@@ -56,7 +56,7 @@ class Checkup:
         when_read()
         mine = signs.pattern, signs.spoiled, signs.overflow, own_loss, signs.skips, signs.sent_look
         harmed, spoiled, overflow, bad_loss, skips, sent = context.ranks.highest(*mine, patience=STEP_PATIENCE)
-        look = Look(sent if sent and overflow in (Look.ROUTINE, Look.BLIND) else overflow)
+        look = Look(sent if sent and overflow in (Look.ROUTINE, Look.BLIND) else overflow) if overflow else Look.NONE
         if bad_loss and not own_loss:
             signs.point.loss = math.nan
         decision = Decision(Outcome(signs.point, not skips, bool(bad_loss)))

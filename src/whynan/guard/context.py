@@ -16,7 +16,7 @@ from whynan.diagnosis.case import Harm, Setting
 from whynan.diagnosis.explain import Diagnosis, explain
 from whynan.findings import Finding, Report
 from whynan.guard import notes
-from whynan.guard.forecast import Peaks
+from whynan.guard.forecast.peaks import Peaks
 from whynan.guard.gauges import Gauges
 from whynan.guard.inquiry import Inquiry
 from whynan.guard.inventory import Inventory
@@ -87,9 +87,11 @@ class Context:
     def curve(self) -> deque[Point]:
         """The latest steps of the loop that is running. A GAN has two such loops, and a sweep has many."""
         key = self._last_curve = self.step.curve or self._last_curve
-        if key not in self.curves and len(self.curves) >= _MOST_CURVES:
-            del self.curves[next(iter(self.curves))]
-        return self.curves.setdefault(key, deque(maxlen=_CURVE_LENGTH))
+        if key not in self.curves:
+            if len(self.curves) >= _MOST_CURVES:
+                del self.curves[next(iter(self.curves))]
+            self.curves[key] = deque(maxlen=_CURVE_LENGTH)
+        return self.curves[key]
 
     def let_go(self) -> None:
         """Drop every model and tensor, as the report may be kept for long."""

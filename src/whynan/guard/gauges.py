@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
+from itertools import compress
 
 import torch
 
@@ -14,8 +14,10 @@ from whynan.numerics import HALF, floats, readable
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 _COMMON = (torch.float32, *HALF)
-_SMALL = 1 << 10
+_SHORT = 1 << 12
 _WIDENED = 1 << 19
+_MOST_LAYOUTS = 16
+_layouts: dict[tuple[int, ...], tuple[list[bool], list[bool]]] = {}  # by sizes: the short vectors, and the rest
 
 
 class Gauge:
@@ -74,8 +76,10 @@ def _stack(scalars: list[torch.Tensor]) -> torch.Tensor:
 def _norms(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     """The norms of parts that together make up `tensors`."""
     if _PLAIN.issuperset(map(type, tensors)) and tensors[0].dtype in _COMMON and not tensors[0].is_meta:
-        with suppress(RuntimeError, NotImplementedError):  # sparse or float8 tensors, or several devices
+        try:
             return _norms_of_alike(tensors)
+        except (RuntimeError, NotImplementedError):  # sparse or float8 tensors, or several devices
+            pass
     groups = defaultdict(list)
     for values in map(floats, tensors):
         if values is not None:
@@ -86,17 +90,23 @@ def _norms(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
 
 def _norms_of_alike(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     first = tensors[0]
-    parts = _small_ones_joined(tensors) if first.is_cpu else list(tensors)
+    if first.is_cpu:
+        tensors = _short_vectors_joined(tensors)
     if first.dtype not in HALF:
-        return internals.foreach_norm(parts)
+        return internals.foreach_norm(tensors)
     if not first.is_cpu:
-        return internals.foreach_norm(parts, 2, dtype=torch.float32)
+        return internals.foreach_norm(tensors, 2, dtype=torch.float32)
     # Widening a whole tensor at once would add to the peak memory.
-    return [piece.float().norm() for part in parts for piece in part.reshape(-1).split(_WIDENED)]
+    return [piece.float().norm() for tensor in tensors for piece in tensor.reshape(-1).split(_WIDENED)]
 
 
-def _small_ones_joined(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _short_vectors_joined(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     """On a CPU a foreach op is a loop with a fixed cost per tensor, which biases and norms' weights are not worth."""
-    small = [tensor for tensor in tensors if tensor.numel() <= _SMALL]
-    large = [tensor for tensor in tensors if tensor.numel() > _SMALL]
-    return [*large, internals.flatten_tensors(small)] if small else large
+    sizes = tuple(map(torch.Tensor.numel, tensors))
+    if sizes not in _layouts:
+        if len(_layouts) >= _MOST_LAYOUTS:
+            _layouts.clear()
+        flags = [tensor.ndim == 1 and size <= _SHORT for tensor, size in zip(tensors, sizes, strict=True)]
+        _layouts[sizes] = flags, [not flag for flag in flags]
+    short, rest = _layouts[sizes]
+    return [*compress(tensors, rest), torch.cat([*compress(tensors, short)])] if any(short) else tensors

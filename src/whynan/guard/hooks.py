@@ -37,6 +37,7 @@ class Hooks:
         compiled_calls = functools.partial(internals.on_compiled_call, self._before_compiled_code)
         stack.enter_context(internals.around_module_calls(self._around_call))
         stack.enter_context(internals.around_backward(self._around_backward))
+        stack.enter_context(internals.around_seeding(self._around_seeding))
         stack.enter_context(when_imported("torch._dynamo", lambda: stack.enter_context(compiled_calls())))
         stack.enter_context(patched(nn.Module, "load_state_dict", self._around_load))
         stack.enter_context(patched(nn.Module, "state_dict", self._around_export))
@@ -80,12 +81,26 @@ class Hooks:
 
         return watched
 
+    def _sees_backward(self) -> bool:
+        return not (_is_compiling() or self._passing or self._is_idle() or internals.in_transform())
+
+    def _around_seeding(self, make: Callable[..., Any]) -> Callable[..., Any]:
+        """A loss that comes straight from a model then leaves the tape nothing to do."""
+
+        @internals.never_compiled(nor_callees=True)
+        def untaped(*args: Any, **kwargs: Any) -> Any:
+            if self._sees_backward():
+                self._supervisor.context.recorder.pause()
+            return make(*args, **kwargs)
+
+        return untaped
+
     def _around_backward(self, run: Callable[..., Any]) -> Callable[..., Any]:
         @internals.never_compiled(nor_callees=True)
         def watched(
             outputs: Any, seeds: Any, retain: bool, create: bool, inputs: Any = (), *args: Any, **kw: Any
         ) -> Any:
-            if _is_compiling() or self._passing or self._is_idle() or internals.in_transform():
+            if not self._sees_backward():
                 self._notice_other_thread()
                 return run(outputs, seeds, retain, create, inputs, *args, **kw)
             accumulates = kw.get("accumulate_grad", True)

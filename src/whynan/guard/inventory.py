@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from whynan import internals
-from whynan.numerics import census, floats, is_finite
+from whynan.numerics import aside, census, floats, is_finite
 
 _SMALL = 1 << 16
 
@@ -82,10 +82,14 @@ class Inventory:
 
     def remember_buffers(self) -> None:
         """Call at the start of a step."""
-        self._copy(self._buffers.values(), everything=False)
+        if self._buffers:
+            with aside():
+                self._copy(self._buffers.values(), everything=False)
 
     def changed_buffers(self) -> list[torch.Tensor]:
         """The buffers that this step may have changed: all small ones, as batch norm leaves no trace of it."""
+        if not self._buffers:
+            return []
         return [
             now
             for entry, now in self._current()

@@ -40,8 +40,10 @@ class Outputs:
     def check(self, entry: CallEntry, output: Any) -> Finding | None:
         """Returns a finding only under the tracer, which must look at once."""
         context = self._context
+        if entry.grad_enabled and context.tracer is None:
+            return None
         tensors = list(tensors_in(output))
-        if any(tensor.requires_grad for tensor in tensors) or (entry.grad_enabled and context.tracer is None):
+        if any(tensor.requires_grad for tensor in tensors):
             return None
         with aside():
             parts = [values for values in map(floats, tensors) if values is not None]

@@ -58,7 +58,7 @@ class Passes:
             return None
         if self.is_conduit(module):
             return None
-        parameter = next(nn.Module.parameters(module), None) if self._admits(module) else None
+        parameter = internals.first_parameter(module) if self._admits(module) else None
         if parameter is None:
             return None
         was_taping = recorder.taping
@@ -69,8 +69,7 @@ class Passes:
         in_step = torch.is_grad_enabled() or recorder.is_in_custom_function(frame)
         if not context.step.has_buffers and (in_step or model.training):  # batch norm learns without gradients too
             context.step.has_buffers = True
-            with aside():
-                context.inventory.remember_buffers()
+            context.inventory.remember_buffers()
         if not in_step:
             return ModelCall(recorder.lone_call(model, parameter.device, arguments, frame), False, False, was_taping)
         if not context.step.begun:
@@ -93,7 +92,7 @@ class Passes:
             if call.in_step:
                 context.recorder.end_call(call.entry, output)
             finding = None if context.ruined else outputs.check(call.entry, output)
-            if outputs.stops and context.must_stop(finding):
+            if finding is not None and outputs.stops and context.must_stop(finding):
                 context.halt()
         if call.in_step or call.was_taping:
             context.recorder.resume(after_model=call.in_step)
@@ -103,7 +102,8 @@ class Passes:
         context.recorder.pause()
         if context.stage is None:
             context.recorder.give_up(NO_REPLAY)
-        context.stage, self._stepping.dropping = stage, False
+        context.stage = stage
+        self._stepping.new_gradients()
 
     def after_stage(self, received: Any, sent: Any) -> None:
         context = self._context
@@ -140,7 +140,7 @@ class Passes:
             self._state.check_loaded()
             if self._state.found is not None and not context.ranks.several:
                 self._settling.state_now(look_closely=False)
-        self._foreign_call = self._foreign_call or not (ours or next(nn.Module.parameters(module), None) is None)
+        self._foreign_call = self._foreign_call or not (ours or internals.first_parameter(module) is None)
         return ours or context.step.begun
 
     def before_backward(self, arguments: Any, site: Site, options: dict[str, bool]) -> bool:
@@ -153,8 +153,8 @@ class Passes:
         self.on_training()
         settle_discarded(context, self._stepping)
         outputs, gradients, _ = arguments
-        self._stepping.dropping, step.backward_site = False, site
-        step.curve = hash(tuple(site.frames))
+        self._stepping.new_gradients()
+        step.backward_site, step.curve = site, site.key
         unscaled, step.unscaled = step.unscaled, None
         scaled, judged = unscaled is None, outputs if unscaled is None else [unscaled]
         context.recorder.add_backward(arguments, site, **options, scales_loss=not scaled)

@@ -50,6 +50,8 @@ class Ranks:
 
     def highest(self, *flags: int, patience: timedelta = DIAGNOSIS_PATIENCE) -> list[int]:
         """Each flag's maximum over the ranks: one collective of a few bytes."""
+        if not self.several:
+            return list(flags)
         *agreed, leaving = self._exchange([*flags, *[0] * (_FLAGS - len(flags)), 0], patience)
         if leaving:
             self._lose("another rank stopped watching before this one")

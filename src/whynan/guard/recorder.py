@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-import enum
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,14 +17,12 @@ from whynan.guard.recording import (
     BackwardEntry,
     CallEntry,
     Entry,
-    Held,
-    Inner,
     OpEntry,
     Recording,
-    Result,
     mapped,
 )
-from whynan.numerics import HALF, address, aside, tensors_in
+from whynan.guard.references import References, from_outside
+from whynan.numerics import HALF, tensors_in
 from whynan.tracing import custom
 from whynan.tracing.invocation import Invocation
 from whynan.tracing.ops import Op, Role, described, involves_other_ranks
@@ -35,8 +30,6 @@ from whynan.tracing.sites import Site
 
 MOST_ENTRIES = 4000
 MOST_BYTES = 1 << 30
-_UNCHANGING = (int, float, bool, str, bytes, type(None), slice, range, type(...), enum.Enum, nn.Module, torch.Size)
-_DESCRIPTIONS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
 class Recorder(internals.Observer):
@@ -60,37 +53,35 @@ class Recorder(internals.Observer):
         self._applying: FrameType | None = None
         # Python's and NumPy's generators are slow to save, so that is done only for a model that draws from them.
         self._draws: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-        self.recording = Recording()
-        self._results: dict[int, tuple[weakref.ref[Tensor], Result]] = {}
-        self.reset()
+        self.finished = False
+        self._start_afresh(None)
 
-    def reset(self) -> None:
-        # One optimizer's step may end in the middle of another's graph, as in a GAN.
-        self._earlier, self._carried = (self.recording.entries, self._results), dict[int, int]()
+    def _start_afresh(self, last: References | None) -> None:
         self.recording = Recording(broken=self._gave_up)
-        self.finished, self._results = False, {}
-        self._held: dict[int, tuple[weakref.ref[Tensor] | None, Held]] = {}
-        self._applied: dict[int, int] = {}
-        self._bytes = 0
+        self._references = References(self.recording, last, self._copies_inputs, self._note_unrecorded)
+
+    def _begin_step(self) -> None:
+        self.finished = False
+        if self.recording.entries or self.recording.broken or self.recording.gaps:
+            self._start_afresh(self._references)
 
     def finish(self) -> None:
         """End the step. Its recording stays until the next begins, for a second optimizer's sake."""
-        if not self._copies_inputs:
-            self._copies_inputs = any(internals.version(h.tensor) != h.version for _, h in self._held.values() if _)
+        self._copies_inputs = self._copies_inputs or self._references.an_input_was_written()
         self.early = self._needs_early
         self.finished, self._everything, self._applying = True, False, None
 
     def release(self) -> None:
         """Let go of a finished step's inputs."""
-        self.reset()
-        self.finished, self._earlier = True, ([], {})
+        self.finished = True
+        self._start_afresh(None)
 
     def discard(self) -> None:
         """Forget everything up to the last backward pass, whose gradients the program has thrown away."""
         entries = self.recording.entries
         last = max((number for number, entry in enumerate(entries) if isinstance(entry, BackwardEntry)), default=-1)
         entries[: last + 1] = [DISCARDED] * (last + 1)
-        self._held, self._bytes = {}, 0
+        self._references.forget_inputs()
 
     def start_early(self) -> None:
         """Tape from now, in case the first step computes with parameters before it calls a model."""
@@ -124,14 +115,14 @@ class Recorder(internals.Observer):
         if self._within_custom_function(frame):
             return None
         if self.finished:
-            self.reset()
+            self._begin_step()
         self.recording.device = device
-        entry = self._call_entry(module, device, arguments, frame, self._refer)
+        entry = self._call_entry(module, device, arguments, frame, self._references.to)
         return entry if self._add(entry) else None
 
     def lone_call(self, module: nn.Module, device: torch.device, arguments: Any, frame: FrameType) -> CallEntry:
         """A call without gradients, which is no part of the step but may need a replay of its own."""
-        return self._call_entry(module, device, arguments, frame, _hold_tensors)
+        return self._call_entry(module, device, arguments, frame, from_outside)
 
     def _call_entry(self, callee: Any, device: torch.device, arguments: Any, frame: Any, refer: Any) -> CallEntry:
         first = internals.next_sequence_number()
@@ -152,16 +143,16 @@ class Recorder(internals.Observer):
         entry.settings = {name: value for name, value in vars(entry.callee).items() if type(value) is float}
         if entry.randomness and entry.callee not in self._draws:
             self._draws[entry.callee] = entry.randomness.drew_outside_torch()
-        self._note_results(output)
+        self._references.note_results(output)
 
     def add_backward(self, arguments: Any, site: Site, **options: bool) -> None:
         if self.finished:
-            self.reset()
-        self._add(BackwardEntry(mapped(self._refer, arguments), site, **options))  # type: ignore[arg-type]
+            self._begin_step()
+        self._add(BackwardEntry(mapped(self._references.to, arguments), site, **options))  # type: ignore[arg-type]
         self._everything, self._applying = not options["accumulates"], None
 
     def end_backward(self, gradients: Any) -> None:
-        self._note_results(gradients)
+        self._references.note_results(gradients)
 
     def is_in_custom_function(self, frame: FrameType) -> bool:
         return custom.outermost_forward(frame) is not None
@@ -185,7 +176,7 @@ class Recorder(internals.Observer):
         result = func(*args, **kwargs)
         try:
             if taped:
-                self._note_results(result)
+                self._references.note_results(result)
         except Exception as error:
             self._on_fault(error)
         return result
@@ -207,13 +198,12 @@ class Recorder(internals.Observer):
                 return False
             self._needs_early = self._everything = True
         if self.finished:
-            self.reset()
+            self._begin_step()
             self.recording.device = operands[0].device if operands else self.recording.device
         if self.recording.broken or involves_other_ranks(op):
             for tensor in operands if op.role is Role.COLLECTIVE else ():
                 if not tensor.requires_grad:
-                    self._results.pop(id(tensor), None)  # from here on it is a value from outside
-                    self._held.pop(id(tensor), None)
+                    self._references.forget(tensor)
             return False
         if not op.arguments and op.overload.namespace != "aten":
             self.recording.broken = f"the loss uses {op.name}, which cannot be taped"
@@ -221,20 +211,15 @@ class Recorder(internals.Observer):
         if op.role is Role.IMPORT or (op.role is Role.INERT and op.writes):
             return False
 
-        entry = OpEntry(mapped(self._refer, (args, kwargs)), Site.of(frame), torch.is_grad_enabled(), op=op.overload)
+        arguments = mapped(self._references.to, (args, kwargs))
+        entry = OpEntry(arguments, Site.of(frame), torch.is_grad_enabled(), op=op.overload)
         if op.random:
             entry.randomness = ambient.Randomness.now(self.recording.device, only_torch=True)
             if kwargs.get("generator") is not None:
                 entry.arguments[1]["generator"] = kwargs["generator"].clone_state()
         if op.writes:
-            self._keep_values_before(Invocation.of(op, args, kwargs).written())
+            self._references.before_write(Invocation.of(op, args, kwargs).written())
         return self._add(entry)
-
-    def _keep_values_before(self, written: list[Tensor]) -> None:
-        targets = set(map(address, written))
-        for _, held in self._held.values():
-            if address(held.tensor) in targets and not isinstance(held.tensor, nn.Parameter):
-                self._copy(held)
 
     def _within_custom_function(self, frame: FrameType) -> bool:
         """A custom function's forward runs without gradients, so it is recorded whole, as one call."""
@@ -247,10 +232,10 @@ class Recorder(internals.Observer):
             self.give_up("the loss is compiled")
         elif any(tensor.requires_grad for tensor in tensors_in(given)):
             if self.finished:
-                self.reset()
-            entry = self._call_entry(function, self.recording.device, (given, {}), applying.f_back, self._refer)
+                self._begin_step()
+            entry = self._call_entry(function, self.recording.device, (given, {}), applying.f_back, self._references.to)
             entry.grad_enabled = True
-            self._applied[number] = len(self.recording.entries)
+            self._references.note_custom_call(number)
             self._add(entry)
         return True
 
@@ -263,7 +248,7 @@ class Recorder(internals.Observer):
             else:
                 self.finish()  # evaluation with gradients on: no backward is coming
                 return False
-        elif self._bytes > MOST_BYTES:
+        elif self._references.bytes > MOST_BYTES:
             self._break(f"the step's inputs exceed {MOST_BYTES >> 20:,} MiB")
         if not recording.broken:
             recording.entries.append(entry)
@@ -274,87 +259,12 @@ class Recorder(internals.Observer):
         self._break(reason)
 
     def _break(self, reason: str) -> None:
-        self.reset()
+        self.finished = False
+        self._start_afresh(None)
         self.recording.broken = reason
 
-    def _note_results(self, output: Any) -> None:
-        entry = len(self.recording.entries) - 1
-        for index, tensor in enumerate(tensors_in(output)):
-            if not (tensor.is_leaf and tensor.requires_grad) and entry >= 0:
-                self._results[id(tensor)] = weakref.ref(tensor), Result(entry, index)
-
-    def _refer(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            if not isinstance(value, (*_UNCHANGING, *_DESCRIPTIONS, torch.Generator)) and not callable(value):
-                self.recording.gaps.add(f"an argument of type {type(value).__name__}, which the step may have changed")
-            return value
-        known = self._results.get(id(value))
-        if known is not None and known[0]() is value:
-            return known[1]
-        return (value.grad_fn is not None and self._by_node(value)) or self._hold(value)
-
-    def _by_node(self, tensor: Tensor) -> Result | Inner | None:
-        number = internals.sequence_number(tensor.grad_fn)
-        if number in self._applied:
-            return Result(self._applied[number], tensor.output_nr)
-        for index, entry in enumerate(self.recording.entries):
-            if isinstance(entry, CallEntry) and number in entry.nodes:
-                return Inner(index, number - entry.nodes.start, tensor.output_nr, tuple(tensor.shape))
-        earlier = self._earlier[1].get(id(tensor))
-        if earlier is not None and earlier[0]() is tensor:
-            return cast(Result, self._carry(earlier[1]))
+    def _note_unrecorded(self, tensor: Tensor) -> None:
         if "Compiled" in type(tensor.grad_fn).__name__:
             self.give_up("the loss is compiled")
         self.recording.gaps.add("a part of the graph that was computed outside the step's model calls")
         self._needs_early = True
-        return None
-
-    def _carry(self, leaf: Any) -> Any:
-        """Take an entry of the last step into this one, with those that it depends on."""
-        if not isinstance(leaf, (Result, Inner)):
-            return leaf
-        if leaf.entry not in self._carried:
-            entry = copy.copy(self._earlier[0][leaf.entry])
-            entry.arguments = mapped(self._carry, entry.arguments)
-            self._carried[leaf.entry] = len(self.recording.entries)
-            self.recording.entries.append(entry)
-        return dataclasses.replace(leaf, entry=self._carried[leaf.entry])
-
-    def _hold(self, tensor: Tensor) -> Held:
-        known = self._held.get(id(tensor))
-        if known is not None and (known[0] is None or (known[0]() is tensor and _is_current(known[1], tensor))):
-            return known[1]
-        if tensor.is_leaf and tensor.requires_grad and isinstance(tensor, nn.Parameter):
-            held = Held(tensor, internals.version(tensor), True)
-            self._held[id(tensor)] = None, held
-            return held
-        held = _held(tensor)
-        self._held[id(tensor)] = weakref.ref(tensor), held
-        self._bytes += 0 if tensor.is_nested else tensor.numel() * tensor.element_size()
-        if self._copies_inputs and not tensor.requires_grad:
-            self._copy(held)
-        return held
-
-    @staticmethod
-    def _copy(held: Held) -> None:
-        if type(held.tensor) is Tensor:
-            with aside():
-                held.tensor = held.tensor.clone()
-            held.version = internals.version(held.tensor)
-
-
-def _hold_tensors(value: Any) -> Any:
-    """A reference to a tensor's values that keeps no graph alive."""
-    return _held(value) if isinstance(value, Tensor) else value
-
-
-def _held(value: Tensor) -> Held:
-    requires_grad = value.requires_grad
-    if value.grad_fn is not None:
-        with internals.modes_removed():
-            value = value.detach()
-    return Held(value, internals.version(value), requires_grad)
-
-
-def _is_current(held: Held, tensor: Tensor) -> bool:
-    return held.tensor is tensor and held.version == internals.version(tensor)

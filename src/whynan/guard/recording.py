@@ -53,6 +53,7 @@ class Entry:
     randomness: Randomness | None = None
 
 
+_CPU = torch.device("cpu")
 DISCARDED = Entry((), Site([], None))  # takes the place of an entry, so that the others keep their numbers
 
 
@@ -83,11 +84,11 @@ class BackwardEntry(Entry):
     scales_loss: bool = False  # the output is the loss times a scale, and only the loss has to be finite
 
 
-@dataclass
+@dataclass(slots=True)
 class Recording:
     """`gaps` says what a replay would not repeat faithfully; `broken`, why none can be tried."""
 
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    device: torch.device = _CPU
     entries: list[Entry] = field(default_factory=list)
     gaps: set[str] = field(default_factory=set)
     broken: str | None = None
@@ -99,14 +100,17 @@ class Recording:
         return list({id(m): m for m in (*callees, *given) if isinstance(m, nn.Module)}.values())
 
 
+_LEAVES = frozenset((torch.Tensor, Result, Inner, Held, int, float, bool, str, type(None), torch.dtype, torch.device))
+
+
 def mapped(change: Callable[[Any], Any], value: Any) -> Any:
     """`value` rebuilt with `change` applied to each leaf of its lists, tuples, mappings and dataclasses."""
     kind = type(value)
     if kind is tuple or kind is list:
-        return kind([mapped(change, item) for item in value])
+        return kind([change(item) if type(item) in _LEAVES else mapped(change, item) for item in value])
     if kind is dict:
-        return {key: mapped(change, item) for key, item in value.items()}
-    if isinstance(value, (torch.Tensor, Result, Inner, Held)) or kind in (int, float, bool, str, type(None)):
+        return {key: change(item) if type(item) in _LEAVES else mapped(change, item) for key, item in value.items()}
+    if kind in _LEAVES or isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return tuple.__new__(kind, [mapped(change, item) for item in value])

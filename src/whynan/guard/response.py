@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-import dataclasses
-import os
-import shlex
-import tempfile
-from collections import deque
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torch import nn
 
 from whynan.diagnosis.experiments import CannotRun
 from whynan.diagnosis.explain import Diagnosis
-from whynan.findings import Experiment, Finding, Fix, serial
-from whynan.guard.incident import Archive
+from whynan.findings import Experiment, Finding, serial
+from whynan.guard.filing import Filing
 from whynan.guard.inquiry import Inquiry
 from whynan.guard.journal import Journal
 from whynan.guard.mending import Mender, can_be_mended
 from whynan.guard.options import Options
 from whynan.guard.ranks import Ranks
+from whynan.guard.skips import Skips
 
 if TYPE_CHECKING:
     from whynan.repair import Plan
 
-_WINDOW = 100
 _PLAN_FIGURES = ("relative_error", "gradient_error", "headroom")
 _QUICK_REPLAY = 20.0  # seconds; a plan costs several replays, so a slower step gets one only when asked
 
@@ -34,12 +28,9 @@ _QUICK_REPLAY = 20.0  # seconds; a plan costs several replays, so a slower step 
 class Response:
     def __init__(self, options: Options, journal: Journal, models: Callable[[], Sequence[nn.Module]]) -> None:
         self.mender = Mender()
+        self.skips = Skips(options.max_skips)
         self._options, self._journal, self._models = options, journal, models
-        self._archive = Archive(options.out)
-        self._dropped: deque[bool] = deque(maxlen=_WINDOW)
-
-    def note_step(self, dropped: bool) -> None:
-        self._dropped.append(dropped)
+        self._filing = Filing(options, journal, models)
 
     def respond(
         self, inquiry: Inquiry, local: Diagnosis | None, *, spoiled: bool, may_stop: bool = True
@@ -51,45 +42,35 @@ class Response:
         policy = self._options.on_failure if may_stop else "continue"
         repeat = self._journal.known(finding) is not None
         wants_plan = policy == "repair" and not spoiled and can_be_mended(finding)
-        plan = None
-        if mine and local is not None and (not repeat or wants_plan):
-            if not repeat:
-                inquiry.prove(local)
-            if wants_plan or (can_be_mended(finding) and inquiry.replay_seconds < _QUICK_REPLAY):
-                plan = self._solve(inquiry, local)
-        repaired = wants_plan and self._apply_everywhere(inquiry, plan)
-        gets_past = not spoiled and (policy == "skip" or repaired)
-        finding.severity = "warning" if gets_past else "error"
+        plan = self._study(inquiry, local, repeat, wants_plan) if mine and local is not None else None
+        repaired = wants_plan and self._apply_everywhere(inquiry.ranks, plan)
+        finding.severity = "warning" if not spoiled and (policy == "skip" or repaired) else "error"
         if policy == "repair" and not (spoiled or wants_plan or repeat):
             finding.summary += " A plan repairs only a float16 overflow in the forward pass, so the run stops."
         if mine and (not repeat or plan):
-            self._save(inquiry, finding, plan, repaired)
+            self._filing.save(inquiry, finding, plan, repaired)
         if inquiry.ranks.several and not repeat:
-            shared = inquiry.ranks.gather([serial.encode(finding), self._journal.incident] if mine else None)
-            data, self._journal.incident = next(filter(None, shared), [serial.encode(finding), None])
-            finding = serial.decode(Finding, data, "finding")
+            finding = self._as_its_rank_has_it(inquiry.ranks, finding, mine)
 
-        entry = self._journal.add(finding, tell=False)
-        if repeat and plan:
-            entry.fixes = [*finding.fixes[:1], *(fix for fix in entry.fixes if not fix.command)]
-        if not gets_past:
-            entry.severity = "error"
-        self.limit_skips(entry)
-        goes_on = entry.severity == "warning" or policy == "continue"
-        if goes_on and not repeat and not inquiry.ranks.rank:
+        entry = self._enter(finding, has_plan=bool(plan))
+        if (entry.severity == "warning" or policy == "continue") and not repeat and not inquiry.ranks.rank:
             self._journal.tell(entry)
         return entry
 
     def limit_skips(self, finding: Finding) -> None:
         """Make `finding` an error if skipping this step too would pass the limit."""
-        most, recent = self._options.max_skips, list(self._dropped)
-        in_a_row = len(recent) >= most and all(recent[-most:])
-        if finding.severity == "warning" and (in_a_row or sum(recent) >= max(_WINDOW // 2, most)):
-            how = f"{most} steps in a row" if in_a_row else f"{sum(recent)} of the last {len(recent)} steps"
+        skipped = self.skips.at_the_limit() if finding.severity == "warning" else None
+        if skipped is not None:
             finding.severity = "error"
-            finding.summary += f" whynan has skipped {how}, which is its limit, and stops."
+            finding.summary += f" whynan has skipped {skipped}, which is its limit, and stops."
             if finding in self._journal.told:
                 self._journal.told.remove(finding)
+
+    def _study(self, inquiry: Inquiry, diagnosis: Diagnosis, repeat: bool, wants_plan: bool) -> Plan | None:
+        if not repeat:
+            inquiry.prove(diagnosis)
+        offers_plan = not repeat and can_be_mended(diagnosis.finding) and inquiry.replay_seconds < _QUICK_REPLAY
+        return self._solve(inquiry, diagnosis) if wants_plan or offers_plan else None
 
     def _solve(self, inquiry: Inquiry, diagnosis: Diagnosis) -> Plan | None:
         entry = inquiry.failure.entry if inquiry.failure else len(inquiry.replay.recording.entries)
@@ -105,53 +86,25 @@ class Response:
         diagnosis.finding.evidence["plan"] = {name: figures[name] for name in _PLAN_FIGURES if name in figures}
         return plan
 
-    def _apply_everywhere(self, inquiry: Inquiry, plan: Plan | None) -> bool:
-        if inquiry.ranks.several:
-            plan = _shared(plan, inquiry.ranks)
-        return not inquiry.ranks.any(not (plan and self.mender.apply(plan, self._models())))
+    def _apply_everywhere(self, ranks: Ranks, plan: Plan | None) -> bool:
+        if ranks.several:
+            from whynan.repair.plan import from_text, to_text
 
-    def _save(self, inquiry: Inquiry, finding: Finding, plan: Plan | None, repaired: bool) -> None:
-        folder = self._archive.place_for(finding, with_plan=plan is not None)
-        if plan is not None:
-            proven = [fix for fix in finding.fixes if fix.verified]
-            finding.fixes = [self._plan_fix(plan, folder, repaired), *proven[:1]]
-        if folder is None:
-            return
-        report = dataclasses.replace(self._journal.report(), findings=[finding], incident=str(folder))
-        try:
-            self._archive.save(folder, report, inquiry.replay, inquiry.setting, self._models(), plan)
-        except Exception as error:  # a full disk, or a tensor that the format cannot hold: only the incident is lost
-            if os.path.isdir(folder):  # another run took this name meanwhile
-                finding.fixes = finding.fixes[1:] if plan is not None else finding.fixes
-                self._save(inquiry, finding, plan, repaired)
-                return
-            finding.evidence["incident"] = f"not saved: {error}"
-            finding.summary += f" (No incident was saved: {error}.)"
-            if plan is not None:
-                finding.fixes[0] = self._plan_fix(plan, None, repaired)
-        else:
-            self._journal.incident = str(folder)
+            text = next(filter(None, ranks.gather(to_text(plan) if plan else None)), None)
+            plan = plan or (from_text(text) if text else None)
+        return not ranks.any(not (plan and self.mender.apply(plan, self._models())))
 
-    def _plan_fix(self, plan: Plan, folder: Path | None, repaired: bool) -> Fix:
-        summary = f"{'Applied: ' * repaired}{plan.describe()} Solved and checked on this one batch"
-        if folder is None:
-            return Fix(summary, verified=True)
-        path = str(folder / "plan.json").removeprefix(f"{Path.cwd()}/")
-        if self._options.command:
-            return Fix(summary, True, f"whynan run --plan {shlex.quote(path)} {self._options.command}")
-        return Fix(f"{summary}; use it with whynan.Plan.load({path!r}).apply(model)", verified=True)
+    def _as_its_rank_has_it(self, ranks: Ranks, finding: Finding, mine: bool) -> Finding:
+        """With the experiments, the fixes and the incident, which only that rank has made."""
+        shared = ranks.gather([serial.encode(finding), self._journal.incident] if mine else None)
+        data, self._journal.incident = next(filter(None, shared), [serial.encode(finding), None])
+        return serial.decode(Finding, data, "finding")
 
-
-def _shared(plan: Plan | None, ranks: Ranks) -> Plan | None:
-    """The plan that one of the ranks has solved."""
-    from whynan.repair import Plan
-
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "plan.json")
-        if plan is not None:
-            plan.save(path)
-        text = next(filter(None, ranks.gather(path.read_text(encoding="utf-8") if plan is not None else None)), None)
-        if plan is not None or text is None:
-            return plan
-        path.write_text(text, encoding="utf-8")
-        return Plan.load(path)
+    def _enter(self, finding: Finding, *, has_plan: bool) -> Finding:
+        entry = self._journal.add(finding, tell=False)
+        if has_plan and entry is not finding:  # the new plan takes the place of the last
+            entry.fixes = [*finding.fixes[:1], *(fix for fix in entry.fixes if not fix.command)]
+        if finding.severity == "error":
+            entry.severity = "error"
+        self.limit_skips(entry)
+        return entry

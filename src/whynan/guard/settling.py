@@ -17,7 +17,7 @@ class Settling:
     def __init__(self, context: Context, state: StateChecks) -> None:
         self.outputs = Outputs(context)
         self._context, self._state = context, state
-        self._clean_at = 0
+        self._clean_at: int | None = None  # the step at which the state was last found clean
         self._refused = False
 
     def read_outputs(self) -> None:
@@ -28,17 +28,15 @@ class Settling:
     def state_now(self, *, look_closely: bool, may_raise: bool = True) -> bool:
         """Whether the state is clean. Without `look_closely`, only checks that were already started are read."""
         context = self._context
-        self.read_outputs()
-        if context.ruined:
-            return False
-        found = self._state.spoiled(look_closely=look_closely) or (self._bad_buffer() if look_closely else None)
+        found = self._fault_in_state(look_closely)
         if found is not None:
             finding = context.respond(context.inquiry(None, alone=True), found, spoiled=True)
             if may_raise and context.must_stop(finding):
                 context.halt()
-        return found is None
+        return found is None and not context.ruined
 
     def before_save(self) -> bool:
+        """A program may save many files at once, so the state is looked over once a step at most."""
         attempted = self._context.journal.ledger.attempted
         if attempted != self._clean_at and self.state_now(look_closely=True):
             self._clean_at = attempted
@@ -47,11 +45,7 @@ class Settling:
     def together(self, how: str | None, checkpoint: str | None = None) -> bool:
         """Whether the state is clean on every rank. This alone is a collective. `how` says how it was last changed."""
         context = self._context
-        self.read_outputs()
-        unchecked = how is not None or context.journal.ledger.attempted != self._clean_at
-        found = None if context.ruined else self._state.spoiled(look_closely=unchecked, how=how)
-        if found is None and not context.ruined:
-            found = self._bad_buffer()
+        found = self._fault_in_state(how is not None or context.journal.ledger.attempted != self._clean_at, how)
         spoiled, ruined = context.ranks.highest(found is not None, context.ruined or self._refused)
         if context.stopped is not None:  # a framework is saving on its way out
             self._refused = bool(spoiled or ruined)
@@ -85,10 +79,15 @@ class Settling:
             summary = f"All {ledger.attempted:,} steps were skipped, so the weights have not changed."
             self._context.journal.add_once(Finding("warning", "no_learning", summary), tell=False)
 
-    def _bad_buffer(self) -> Diagnosis | None:
-        buffer = self._state.bad_buffer()
-        if buffer is None:
+    def _fault_in_state(self, look_closely: bool, how: str | None = None) -> Diagnosis | None:
+        """A new one: once the run is ruined, its state is not looked at."""
+        self.read_outputs()
+        if self._context.ruined:
             return None
+        found = self._state.spoiled(look_closely=look_closely, how=how)
+        buffer = self._state.bad_buffer() if found is None and look_closely else None
+        if buffer is None:
+            return found
         return buffer.found or self._context.inquiry(buffer.harm, alone=True).by_replay()
 
     def _unapplied_gradient(self) -> None:

@@ -28,7 +28,7 @@ class Look(enum.IntEnum):
     SUSPECT = 3
 
 
-@dataclass
+@dataclass(slots=True)
 class Signs:
     """A `harm` needs explaining, and `found` has been explained. An `overflow` is neither, so far."""
 

@@ -23,7 +23,7 @@ from whynan.tracing.sites import Site
 _SMALLEST_STATIC_SCALE = 32  # a smaller factor on a loss is a weight
 
 
-@dataclass
+@dataclass(slots=True)
 class Loss:
     gauge: Gauge
     dtype: torch.dtype
@@ -38,7 +38,7 @@ class Loss:
         return Harm("loss", Census(1, math.isnan(value), value == math.inf, value == -math.inf), self.dtype, self.site)
 
 
-@dataclass
+@dataclass(slots=True)
 class GradientStamp:
     """One gradient as backward left it. Code that edits gradients, as clipping does, nearly always edits them all."""
 
@@ -49,12 +49,10 @@ class GradientStamp:
 
     @classmethod
     def of(cls, parameters: Iterable[torch.Tensor]) -> GradientStamp | None:
-        weight = next((parameter for parameter in parameters if parameter.grad is not None), None)
-        if weight is None or weight.grad is None:
-            return None
-        return cls(
-            weakref.ref(weight.grad), internals.version(weight.grad), weakref.ref(weight), internals.version(weight)
-        )
+        for weight in parameters:
+            if (grad := weight.grad) is not None:
+                return cls(weakref.ref(grad), internals.version(grad), weakref.ref(weight), internals.version(weight))
+        return None
 
     def was_cleared(self) -> bool:
         weight = self.weight()
@@ -69,7 +67,7 @@ class GradientStamp:
         return gradient is None or internals.version(gradient) != self.version
 
 
-@dataclass
+@dataclass(slots=True)
 class Step:
     """`found` is a harm that the live tracer has already explained."""
 
@@ -89,13 +87,16 @@ class Step:
 
     @property
     def bad_loss(self) -> Loss | None:
-        return next((loss for loss in self.losses if not loss.gauge.finite), None)
+        for loss in self.losses:
+            if not math.isfinite(loss.gauge.value):
+                return loss
+        return None
 
     def note_factors(self, outputs: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor | None]) -> None:
         """Keep the constants that the loss was multiplied by. They are read only if the step fails."""
         self.factors = [gradient for gradient in gradients[:1] if gradient is not None and gradient.numel() == 1]
         node = getattr(outputs[0], "grad_fn", None) if outputs else None
-        while node is not None and len(self.factors) < 3 and node.name().startswith(("Mul", "Div", "ToCopy")):
+        while node is not None and len(self.factors) < 3 and type(node).__name__.startswith(("Mul", "Div", "ToCopy")):
             factor = internals.multiplier(node)
             if factor is not None and factor.numel() == 1:
                 self.factors.append(factor)
@@ -112,7 +113,7 @@ class Step:
         return float(largest) if _SMALLEST_STATIC_SCALE <= largest < math.inf else 1.0
 
 
-@dataclass
+@dataclass(slots=True)
 class Outcome:
     """How a step ends, as all ranks have agreed."""
 

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from whynan.diagnosis.case import Harm
-from whynan.guard import forecast, ledger
+from whynan.guard import ledger
 from whynan.guard.checkup import Checkup, Decision
 from whynan.guard.context import Context
+from whynan.guard.forecast.movement import Movement
+from whynan.guard.forecast.runaways import runaways
 from whynan.guard.settling import Settling
 from whynan.guard.state import STATE_EVERY, StateChecks
 from whynan.guard.step import Outcome, Step
@@ -25,10 +27,10 @@ class Stepping:
     """An `Update` with no optimizer stands for a program that updates its weights by hand."""
 
     def __init__(self, context: Context, state: StateChecks, settling: Settling, harmless: Callable[..., Any]) -> None:
-        self.dropping = False  # the last backward pass's gradients are to be dropped, by every optimizer
+        self._dropping = False  # the last backward pass's gradients are to be dropped, by every optimizer
         self._context, self._state, self._settling, self._harmless = context, state, settling, harmless
         self._checkup = Checkup(context, state)
-        self._movement = forecast.Movement(context.gauges)
+        self._movement = Movement(context.gauges)
         self._decision: Decision | None = None
         self._dropped_by: set[int] = set()
         self._trace_until = 0
@@ -42,11 +44,15 @@ class Stepping:
         """Whether the coming update cannot make a non-finite value, so that tracing it would only cost time."""
         return self._decision is not None and self._decision.safe
 
+    def new_gradients(self) -> None:
+        """A backward pass is coming, whose gradients have nothing to do with any that were dropped."""
+        self._dropping = False
+
     def before(self, update: Update) -> None:
         context = self._context
-        self.dropping = self.dropping and id(update.optimizer) not in self._dropped_by
-        self._dropped_by = {*self._dropped_by, id(update.optimizer)} if self.dropping else {id(update.optimizer)}
-        if self.dropping:
+        self._dropping = self._dropping and id(update.optimizer) not in self._dropped_by
+        self._dropped_by = {*self._dropped_by, id(update.optimizer)} if self._dropping else {id(update.optimizer)}
+        if self._dropping:
             self._decision = self._not_applied()
             update.drop()
             return
@@ -54,7 +60,7 @@ class Stepping:
             context.step.scaling = update.scaling
         self._decision = decision = self._checkup.before(update, self._settling.outputs.review)
         if decision.finding is not None and context.options.on_failure != "continue":
-            decision.outcome.applied, self.dropping = False, True
+            decision.outcome.applied, self._dropping = False, True
             with aside():
                 context.inventory.restore_buffers()
             if context.must_stop(decision.finding):
@@ -62,8 +68,7 @@ class Stepping:
                 context.halt()
             update.drop()
         elif decision.outcome.applied:
-            with aside():
-                self._movement.before(update, context.journal.ledger.applied)
+            self._movement.before(update, context.journal.ledger.applied)
             self._protect(update.weights)
 
     def evaluate_again(self) -> None:
@@ -77,15 +82,14 @@ class Stepping:
         if decision is None:
             return
         if applied is not None:
-            decision.outcome.applied = applied and not self.dropping
+            decision.outcome.applied = applied and not self._dropping
         manual, tracer = update.optimizer is None, context.tracer
         if decision.outcome.applied and decision.finding is not None and not (context.ruined or manual):
             context.ruined = context.ranks.any(self._state.is_spoiled())  # by the harm that was just reported
         if decision.outcome.applied and not context.ruined and not manual:
             due = context.journal.ledger.applied % STATE_EVERY == 0
             self._state.after_update(update.weights, due or (tracer is not None and tracer.optimizer_met_bad_values()))
-            with aside():
-                self._movement.after(update)
+            self._movement.after(update)
         self._finish(decision, manual)
         if tracer is not None and not context.ranks.several and not manual:
             self._settling.state_now(look_closely=False)
@@ -104,12 +108,14 @@ class Stepping:
         ledger.enter(
             context.journal.ledger, outcome.point, applied=outcome.applied, nonfinite_loss=outcome.nonfinite_loss
         )
-        context.response.note_step(self.dropping)
+        context.response.skips.note_step(self._dropping)
         if decision.finding is not None:
             context.peaks.forget()
-        if outcome.applied or (decision.finding is None and not self.dropping):
-            context.curve().append(outcome.point)
-        self._warn_early(outcome.point.step)
+        points = context.curve()
+        if outcome.applied or (decision.finding is None and not self._dropping):
+            points.append(outcome.point)
+        if not context.ruined:
+            self._warn_early(outcome.point.step, points)
         self._decision, context.step = None, Step()
         attempted = context.journal.ledger.attempted
 
@@ -131,15 +137,12 @@ class Stepping:
                 context.inventory.refresh()
         context.recorder.resume()
 
-    def _warn_early(self, step: int) -> None:
+    def _warn_early(self, step: int, points: Sequence[ledger.Point]) -> None:
         context = self._context
-        if context.ruined:
-            return
-        points = context.curve()
         for finding in (
             context.peaks.review(step, context.names),
             self._movement.review(points),
-            *(forecast.runaways(points) if points else ()),
+            *(runaways(points) if points else ()),
         ):
             if finding is not None:
                 finding.rank = context.ranks.rank

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from whynan.errors import InputError, NumericalError
 from whynan.findings import Finding, Report, serial
-from whynan.guard import crash, forecast
+from whynan.guard import crash
 from whynan.guard.context import Context
+from whynan.guard.forecast.half_state import half_state
 from whynan.guard.hooks import Hooks
 from whynan.guard.options import Options
 from whynan.guard.passes import Passes
@@ -146,9 +147,9 @@ class Supervisor:
             self._state.leaves = []
             weights = [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
             self._state.at_first_sight([*(("parameter", p, p) for p in weights), *state_of(optimizer)])
-            warning = forecast.half_state(optimizer)
+            warning = half_state(optimizer)
             if warning is not None:
-                self.journal.add(warning, tell=not context.ranks.rank)
+                self.journal.add_once(warning, tell=not context.ranks.rank)
 
     def scaling(self, scaling: Scaling, loss: Tensor | None = None) -> None:
         """Say that the loss of the coming backward pass is multiplied by a scale.

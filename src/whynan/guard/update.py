@@ -24,7 +24,7 @@ class Scaling:
 UNSCALED = Scaling()
 
 
-@dataclass
+@dataclass(slots=True)
 class Update:
     """What an optimizer is about to do on this rank.
 

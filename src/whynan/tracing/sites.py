@@ -50,6 +50,11 @@ class Site:
     def here(cls) -> Site:
         return cls.of(internals.frame_above(1))
 
+    @property
+    def key(self) -> int:
+        """The same for every pass through this place. Hashing the code objects would read all their bytecode."""
+        return hash(tuple([id(code) + instruction for code, instruction in self.frames]))
+
     def whole_stack(self) -> Iterator[tuple[CodeType, int]]:
         site: Site | None = self
         while site is not None:

@@ -300,7 +300,7 @@ class Tracer(internals.Observer):
     def _enter_model(self, module: torch.nn.Module, inputs: Any) -> None:
         position = self.position
         try:
-            if next(torch.nn.Module.parameters(module), None) is None or internals.in_transform():
+            if internals.first_parameter(module) is None or internals.in_transform():
                 return
             position.batch = Batch.of(position.batch.number + 1, module, inputs)
             position.moment = "after_forward"

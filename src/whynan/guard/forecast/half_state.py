@@ -1,0 +1,28 @@
+"""An optimizer that keeps running averages in its weights' half precision."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from whynan.findings import Finding, Fix
+from whynan.numerics import dtype_name
+
+
+def half_state(optimizer: Any) -> Finding | None:
+    groups = getattr(optimizer, "param_groups", ())
+    dtypes = {p.dtype for group in groups for p in group["params"] if "eps" in group or group.get("momentum")}
+    dtype = next((dtype for dtype in (torch.float16, torch.bfloat16) if dtype in dtypes), None)
+    if dtype is None:
+        return None
+    risk = "squared gradients and eps underflow to 0" if dtype == torch.float16 else "small updates are rounded away"
+    return Finding(
+        "warning",
+        "half_optimizer",
+        f"{type(optimizer).__name__} trains {dtype_name(dtype)} weights and keeps its averages in that dtype: {risk}.",
+        phase="optimizer",
+        dtype=dtype_name(dtype),
+        evidence={"sign": "state"},
+        fixes=[Fix("Keep the trainable weights in float32 and get half precision from torch.autocast.")],
+    )

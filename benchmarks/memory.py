@@ -8,23 +8,25 @@ import os
 import resource
 
 import torch
-from cost import TOOLS, Trainee
+import turns
+from cost import plain, trace
+
+TOOLS = {"bare": turns.bare, "bare, again": turns.bare, "whynan.watch": turns.watch, "whynan.trace": trace}
 
 
 def peak(tool):
     torch.set_num_threads(1)
-    trainee = Trainee("mid")
-    with TOOLS[tool](trainee):
+    step, watched = plain("mid")
+    with TOOLS[tool](watched):
         for _ in range(6):
-            trainee.step()
+            step()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 if __name__ == "__main__":
     # glibc otherwise keeps freed tensors in its heap, and two bare runs differ by more than whynan adds.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
-    tools = ("bare", "bare, again", "whynan.watch", "whynan.trace")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        peaks = dict(zip(tools, pool.map(peak, tools, chunksize=1), strict=True))
+        peaks = dict(zip(TOOLS, pool.map(peak, TOOLS, chunksize=1), strict=True))
     for tool, size in peaks.items():
         print(f"{tool:<14}{size:7.0f} MiB {size / peaks['bare']:7.3f}x")

@@ -26,3 +26,17 @@ def build(size):
     model.loss_type = "ForCausalLM"
     tokens = torch.randint(shape["vocabulary"], shape["batch"])
     return model, {"input_ids": tokens, "labels": tokens}
+
+
+def training_step(model, batch):
+    """A function that makes one AdamW step and returns its loss; then the model and the optimizer."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+
+    def step():
+        loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step, (model, optimizer)

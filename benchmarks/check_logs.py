@@ -64,15 +64,20 @@ def measure(command: list[str]) -> tuple[float, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=1000)
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep the logs, and from which to reuse them")
     parser.add_argument("kinds", nargs="*", default=["samples", *LINES], help=", ".join(["samples", *LINES]))
     arguments = parser.parse_args()
     check = [sys.executable, "-m", "whynan", "check"]
     for sample in sorted(SAMPLES.glob("*.*")) if "samples" in arguments.kinds else ():
-        print(f"{sample.name:24} {statistics.median(measure([*check, str(sample)])[0] for _ in range(3)):.2f} s")
+        print(f"{sample.name:24} {statistics.median(measure([*check, str(sample)])[0] for _ in range(5)):.2f} s")
     for kind in (kind for kind in arguments.kinds if kind != "samples"):
         with tempfile.TemporaryDirectory() as folder:
-            log, report = Path(folder, "train.log"), Path(folder, "report.json")
-            write_log(log, kind, arguments.megabytes * 10**6)
+            log, report = (
+                Path(arguments.keep or folder, f"{kind}-{arguments.megabytes}.log"),
+                Path(folder, "report.json"),
+            )
+            if not log.exists():
+                write_log(log, kind, arguments.megabytes * 10**6)
             size = log.stat().st_size / 1e6
             seconds, busy, memory = measure([*check, "--json", str(report), str(log)])
             if json.loads(report.read_text())["status"] != "failed":

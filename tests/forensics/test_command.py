@@ -103,6 +103,14 @@ def test_settings_come_before_what_they_caused_and_one_failure_is_told_once():
     assert errors(report) == [("bad_setting", None), ("hidden_nan", 2)]
 
 
+def test_logs_that_sample_one_failure_differently_tell_it_once(tmp_path):
+    (tmp_path / "a.csv").write_text("step,loss\n10,3\n20,2\n30,nan\n40,nan\n")
+    (tmp_path / "b.csv").write_text("step,loss\n22,2\n23,2\n24,nan\n")
+    assert errors(whynan.check(tmp_path)) == [("unknown", 24)]
+    (tmp_path / "b.csv").write_text("step,loss\n2,4\n3,4\n4,nan\n")
+    assert errors(whynan.check(tmp_path)) == [("unknown", 4), ("unknown", 30)]
+
+
 def test_a_cut_off_archive_is_read_as_far_as_it_goes(checked):
     report = checked(gzip.compress((SAMPLES / "megatron.log").read_bytes())[:-9])
     assert (errors(report), len(report.unseen)) == ([("hidden_nan", 8)], 1)

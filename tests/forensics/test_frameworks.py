@@ -62,7 +62,7 @@ def test_training_arguments_in_each_form(tmp_path):
         assert [finding.evidence["key"] for finding in whynan.check(path).findings] == ["adam_epsilon"]
 
 
-def test_lightning(tmp_path):
+def test_lightning(tmp_path, capsys):
     import lightning
     from lightning.pytorch import callbacks, loggers
 
@@ -73,7 +73,7 @@ def test_lightning(tmp_path):
 
         def training_step(self, batch, index):
             loss = self.layer(batch).square().mean() * (NAN if index == 4 else 1)
-            self.log("train_loss", loss)
+            self.log("train_loss", loss, prog_bar=True)
             return loss
 
         def configure_optimizers(self):
@@ -83,13 +83,15 @@ def test_lightning(tmp_path):
         accelerator="cpu",
         max_epochs=1,
         log_every_n_steps=1,
-        enable_progress_bar=False,
         logger=[loggers.CSVLogger(tmp_path, "csv"), loggers.TensorBoardLogger(tmp_path, "board")],
         callbacks=[
             callbacks.ModelCheckpoint(tmp_path, every_n_train_steps=2, save_top_k=-1),
             callbacks.LearningRateMonitor(),
+            callbacks.TQDMProgressBar(),
         ],
     ).fit(Module(), torch.utils.data.DataLoader(torch.ones(8, 2)))
+    (tmp_path / "out.log").write_text(capsys.readouterr().out)
+    assert errors(whynan.check(tmp_path / "out.log")) == [("unknown", 5)]  # the bar counts from 1
     report = whynan.check(tmp_path)
     assert (errors(report), report.unseen) == ([("unknown", 4), ("poisoned_state", 6)], [])
     assert report.last_clean_checkpoint == str(tmp_path / "epoch=0-step=4.ckpt")

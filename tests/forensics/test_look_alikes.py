@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from tests.forensics.made import NAN, errors, falling, megatron, megatron_run, table, trainer, warnings
+from tests.forensics.made import NAN, errors, falling, megatron, megatron_run, overflow, table, trainer, warnings
 
 LOSSES = falling(40)
 
@@ -70,6 +70,7 @@ HEALTHY = {
     "cosine restarts that lengthen": scheduled(cosine(10, 5) + cosine(20) + cosine(40)),
     "cosine restarts with a warm-up each": scheduled(cosine(30, 4) * 3),
     "an averaged norm that skips spoil": trainer(LOSSES, [NAN] * 40),
+    "a norm that is logged after clipping": trainer(LOSSES, [0.91, 0.82, 0.73, *[1.0] * 37], [1e-4] * 40),
     "diffusion": table(loss=noise(4000, 0.1, 0.09)),
     "NaN for what was not measured": data_frame(LOSSES),
     "NaN between evaluations": table(loss=LOSSES, val_loss=[NAN, NAN, NAN, 3] * 10),
@@ -92,6 +93,7 @@ def test_a_healthy_log_has_no_finding(checked, name):
 
 
 THEN_NAN = [*LOSSES[:24], NAN, NAN]
+SILENT_SKIPS = trainer(LOSSES, [*LOSSES[:10], *[LOSSES[9]] * 30], [*cosine(99)[:10], *[cosine(99)[9]] * 30])
 FAILING = {
     "bfloat16 under DeepSpeed, from the start": (trainer([0] * 5, [2**0.5] * 5), "hidden_nan", None),
     "a policy whose gradients are lost": (with_rewards(trainer([0] * 7, [1, 2, 1, *[NAN] * 4])), "hidden_nan", None),
@@ -103,8 +105,16 @@ FAILING = {
         "unknown",
         6,
     ),
+    "skips that DeepSpeed does not announce": (SILENT_SKIPS, "no_learning", None),
+    "skips that it does": (SILENT_SKIPS + "".join(overflow(i, 1, 1) for i in range(5)), "loss_scale", None),
+    "every step skipped after a good start": (
+        "".join(f"[Rank 0] step={s}, skipped={max(s - 50, 0)}, lr=[0.001]\n" for s in range(10, 90, 10)),
+        "loss_scale",
+        60,
+    ),
     "NaN among placeholders": (data_frame(THEN_NAN), "unknown", 25),
     "Lightning's bar": (lightning_bars(THEN_NAN), "unknown", 25),
+    "a bar that names no epoch": (lightning_bars(THEN_NAN).replace("Epoch ", "Run "), "unknown", 25),
     "a bar of steps": (
         own_loop("Steps: 1%|  | {step}/900 [00:01, lr=1e-4, step_loss={loss}]", THEN_NAN),
         "unknown",

@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 
 from whynan.findings import Finding, Severity
 from whynan.forensics.logs.series import Floats, Series, given, trailing, usable
-from whynan.forensics.logs.wording import amount, finding_at, plural, when
+from whynan.forensics.logs.wording import TRACE, amount, finding_at, plural, when
 
 _CALMER = "Go back to before {}, with a lower learning rate, a longer warm-up or gradient clipping."
 _FEWEST_ROWS = 10
+# More than a loss scale skips while it settles.
+_FEWEST_SILENT_SKIPS = 25
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Rise:
 
 def curve_findings(series: Series) -> Iterator[Finding]:
     """Only for a run that has no error yet: what the loss did before a NaN is told with that NaN."""
-    finding = _divergence(series) or _spikes(series) or _standstill(series)
+    finding = _stale_norm(series) or _divergence(series) or _spikes(series) or _standstill(series)
     if finding:
         yield finding
 
@@ -131,6 +133,29 @@ def _spikes(series: Series) -> Finding | None:
     return finding_at(series, row, "spike", "warning", "divergence", summary, fix, spikes=len(onsets), peak=peak)
 
 
+def _stale_norm(series: Series) -> Finding | None:
+    """DeepSpeed skips steps in silence at its default log level, and Trainer goes on logging the last norm."""
+    logged = np.flatnonzero(given(series.rows["grad_norm"]))
+    norms, rates = series.rows["grad_norm"][logged], series.rows["lr"][logged]
+    if not series.hides_nan or not len(norms) or not np.isfinite(norms[-1]):
+        return None
+    place = trailing(norms == norms[-1])
+    if place < 2 or len(norms) - place < 6 or len(np.unique(norms[:place])) < place / 2:
+        return None
+    start = int(logged[place + 1])
+    # A round norm may be the limit that it was clipped to, so it counts only if a moving schedule stops with it.
+    telling = round(norms[-1], 1) != norms[-1] or (rates[place - 2] != rates[place - 1] and norms[-1] > 0)
+    unmoved = telling and np.ptp(rates[place + 1 :]) == 0
+    if not unmoved:
+        return None
+    summary = (
+        f"From {when(series, start)} to the end, the gradient norm ({amount(norms[-1])}) and the learning rate repeat "
+        "exactly. That is how Trainer logs steps that DeepSpeed skips for non-finite gradients."
+    )
+    severity: Severity = "error" if series.intervals()[start:].sum() >= _FEWEST_SILENT_SKIPS else "warning"
+    return finding_at(series, start, "standstill", severity, "no_learning", summary, TRACE)
+
+
 def _standstill(series: Series) -> Finding | None:
     rows, losses = _losses(series)
     if len(losses) < _FEWEST_ROWS:
@@ -146,7 +171,9 @@ def _standstill(series: Series) -> Finding | None:
     rates = series.rows["lr"][given(series.rows["lr"])]
     no_rate = len(rates) >= _FEWEST_ROWS and not rates.any()
     # Other logs may round a small rate to 0. Trainer's stays there for as long as every step is skipped.
-    never_stepped = no_rate and series.hides_nan and series.intervals().sum() >= 25 and not learns(series)
+    never_stepped = (
+        no_rate and series.hides_nan and series.intervals().sum() >= _FEWEST_SILENT_SKIPS and not learns(series)
+    )
     if not (frozen or flat or never_stepped):
         return None
     summary = f"The loss stays at {amount(float(np.median(losses)))} from {when(series, int(rows[0]))} to the end."

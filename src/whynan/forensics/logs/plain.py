@@ -26,7 +26,7 @@ _FEWEST_ROWS = 3
 class PlainReader:
     def __init__(self) -> None:
         self._rows = Collector()
-        self._from_bars = self._has_rewards = False
+        self._has_steps = self._has_bars = self._has_rewards = False
 
     def feed(self, lines: Lines) -> bool:
         if not (lines := lines.where(_gives_a_loss(lines))):
@@ -35,29 +35,37 @@ class PlainReader:
         rows = _read(words)
         rows["line"] = lines.numbers
         self._has_rewards |= has_rewards(lines.head(2).texts())
-        on_bar = lines.has(b"%|") & ~given(rows["step"]) & given(rows["loss"])
-        if on_bar.any():
-            self._from_bars = True
+        trains = given(rows["loss"])
+        self._has_steps |= bool((trains & given(rows["step"])).any())
+        if not self._has_steps and (on_bar := trains & lines.has(b"%|")).any():
+            self._has_bars = True
             rows["step"][on_bar] = lines.where(on_bar).column(b"|", closers=b"/")
-        placed = given(rows["step"]) | given(rows["epoch"])
-        # A bar that has just been reset still shows the loss from before.
-        stale = on_bar & (rows["step"] == 0)
-        self._rows.add(
-            rows[(given(rows["loss"]) & placed & ~stale) | (given(rows["eval_loss"]) & ~given(rows["loss"]))]
-        )
+            # A bar that has just been reset still shows the loss from before.
+            rows = rows[~(on_bar & (rows["step"] == 0))]
+        self._rows.add(rows[np.where(given(rows["loss"]), _placed(rows), given(rows["eval_loss"]))])
         return False
 
     def series(self, path: Path) -> list[Series]:
         """A line or two could be anything, unless they say that a loss was NaN."""
         for series in self._rows.series(path, has_rewards=self._has_rewards):
-            rows = series.rows
-            if self._from_bars:
-                # Lightning 1 shows NaN until the first optimizer step has given it a loss.
-                rows = rows[np.argmax(usable(rows["loss"])) :]
-            placed = given(rows["step"]) | given(rows["epoch"])
-            if placed.sum() >= _FEWEST_ROWS or np.isnan(rows["loss"]).any():
+            rows = _from_bars(series.rows) if self._has_bars else series.rows
+            if _placed(rows).sum() >= _FEWEST_ROWS or np.isnan(rows["loss"]).any():
                 return [replace(series, rows=rows)]
         return []
+
+
+def _placed(rows: Rows) -> Mask:
+    return given(rows["step"]) | given(rows["epoch"])
+
+
+def _from_bars(rows: Rows) -> Rows:
+    """Rows from progress bars. A bar that starts again is a new epoch, whether or not it says so."""
+    counted = given(rows["step"])
+    if not given(rows["epoch"][counted]).any():
+        rows["epoch"] = ABSENT
+        rows["epoch"][counted] = np.cumsum(np.diff(rows["step"][counted], prepend=0) < 0)
+    # Lightning 1 shows NaN until the first optimizer step has given it a loss.
+    return rows[np.argmax(usable(rows["loss"])) :]
 
 
 def _gives_a_loss(lines: Lines) -> Mask:
@@ -73,15 +81,15 @@ def _gives_a_loss(lines: Lines) -> Mask:
 def _as_words(lines: Lines) -> Lines:
     """The same lines in lower case, with spaces around every name and number, and one name for a held-out loss."""
     spans = zip(lines.starts.tolist(), lines.ends.tolist(), strict=True)
-    text = (b" " + b"\n ".join([lines.buffer.data[start:end] for start, end in spans]) + b"\n").lower()
-    for wrapper in _WRAPPERS:
+    data = lines.buffer.data
+    text = (b" " + b"\n ".join([data[start:end] for start, end in spans]) + b"\n").lower()
+    for wrapper in _WRAPPERS if b"(" in text else ():
         text = text.replace(wrapper, b"")
     text = text.translate(_AS_SPACES)
-    if b"val" in text or b"test" in text:
-        text = _HELD_OUT_LOSS.sub(b" eval_loss", text)
-    if any(word in text for word in (b" best", b" min", b" max", b" lowest")):
-        text = _RECORD_LOSS.sub(b"", text)
-    return Lines.of(Chunk(text, 0))
+    words = Lines.of(Chunk(text, 0))
+    if any(len(words.buffer.find(word)) for word in (b"val", b"est", b" min", b" max")):
+        words = Lines.of(Chunk(_RECORD_LOSS.sub(b"", _HELD_OUT_LOSS.sub(b" eval_loss", text)), 0))
+    return words
 
 
 def _read(words: Lines) -> Rows:

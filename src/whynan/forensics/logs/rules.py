@@ -36,6 +36,8 @@ def review_logs(logs: Sequence[Series], stops: Sequence[Stop]) -> LogReview:
         review = LogReview(_distinct([found for _, found in reviewed]))
         if views := [course for course, _ in reviewed if course.path == reviewed[0][0].path]:
             review.ledger, review.history = tally.ledger(views), tally.history(views)
+    if any((finding.severity, finding.cause) == ("error", "loss_scale") for finding in review.findings):
+        review.findings = [finding for finding in review.findings if finding.cause != "no_learning"]  # its symptom
     # An exception only ends a failure that the rows have already shown.
     if not any(finding.severity == "error" for finding in review.findings):
         told = {finding.step for finding in review.findings if finding.evidence["rule"] == "nan"} - {None}
@@ -82,19 +84,34 @@ def _failures(series: Series) -> list[Finding]:
 def _distinct(per_series: list[list[Finding]]) -> list[Finding]:
     kept: list[Finding] = []
     for found in per_series:
-        earlier = list(kept)
+        earlier = len(kept)
         for finding in found:
-            if not any(_repeats(finding, other, other_view=True) for other in earlier) and not any(
-                _repeats(finding, other, other_view=False) for other in kept
-            ):
+            same = (at for at, other in enumerate(kept) if _repeats(finding, other, other_view=at < earlier))
+            if (at := next(same, None)) is None:
                 kept.append(finding)
+            elif _saw_it_sooner(finding, kept[at]):
+                kept[at] = finding
     return kept
+
+
+def _saw_it_sooner(finding: Finding, other: Finding) -> bool:
+    if finding.step is None or other.step is None or finding.severity != other.severity:
+        return False
+    return finding.step < other.step and _file(finding) != _file(other)
+
+
+def _file(finding: Finding) -> str | None:
+    return finding.source.file if finding.source else None
 
 
 def _repeats(finding: Finding, other: Finding, other_view: bool) -> bool:
     """Whether `other` says the same. Another view of one run may number its steps differently, or not at all."""
     if finding.evidence["rule"] != other.evidence["rule"] or (finding.severity, other.severity) == ("error", "warning"):
         return False
-    assert finding.source and other.source
-    loosely = finding.step is None or other.step is None or finding.source.file == other.source.file
-    return finding.step == other.step or (other_view and loosely)
+    if finding.step == other.step:
+        return True
+    if not other_view or finding.step is None or other.step is None or _file(finding) == _file(other):
+        return other_view
+    # A log that samples its steps sees a failure late, and one may count from 0 where the other counts from 1.
+    late = finding if finding.step > other.step else other
+    return min(finding.step, other.step) >= (late.evidence.get("previous_step") or max(finding.step, other.step) - 1)

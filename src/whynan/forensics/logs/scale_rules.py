@@ -12,6 +12,8 @@ from whynan.forensics.logs.wording import NO_SCALE_HELPS, TRACE, amount, finding
 
 # A scaler that starts at 2^32 has reached 1 well within this many skipped steps.
 _LONGEST_ROUTINE = 40
+# Once steps have been applied, the scale is within a few halvings of one that works.
+_LONGEST_LATER = 20
 
 
 def scale_findings(series: Series) -> Iterator[Finding]:
@@ -110,7 +112,7 @@ def _stuck(series: Series) -> Finding | None:
         )
         fix = NO_SCALE_HELPS if scale <= 1 else "Make the scale dynamic, with a minimum of 1, so that it can come down."
         return finding_at(series, start, "scale", "error", "loss_scale", summary, fix, last=scale, skipped=int(skipped))
-    if skipped > _LONGEST_ROUTINE and not 1 < scale < scales[0]:
+    if skipped > (_LONGEST_LATER if start else _LONGEST_ROUTINE) and not 1 < scale < scales[0]:
         summary = f"From {when(series, start)} to the end every step was skipped, {plural(skipped, 'step')} in all."
         return finding_at(series, start, "scale", "error", "loss_scale", summary, TRACE, skipped=int(skipped))
     return None

@@ -15,14 +15,14 @@ RESTARTED = "The run was then restarted, and got past that point."
 def finding_at(
     series: Series, row: int, rule: str, severity: Severity, cause: Cause, summary: str, fix: str, **evidence: Any
 ) -> Finding:
-    """`rule` tells findings apart when several logs of one run say the same."""
+    """`rule` and the step of the row before tell whether several logs of one run say the same."""
     return Finding(
         severity,
         cause,
         summary,
         step=series.step(row),
         source=Source(str(series.path), series.line(row)),
-        evidence={"rule": rule, **evidence},
+        evidence={"rule": rule, "previous_step": series.step(row - 1) if row else None, **evidence},
         fixes=[Fix(fix)],
     )
 

@@ -3,7 +3,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 import whynan
-from tests.training import Net, batch, identical, line_of, snapshot, train_step
+from tests.training import Net, batch, identical, line_of, snapshot, train_step, unlabelled
 
 
 @pytest.fixture(autouse=True)
@@ -123,3 +123,17 @@ def test_a_compiled_optimizer_step_after_a_model_call_runs():
         step()
     assert not identical(snapshot(model), before)
     assert guard.report.errors == []
+
+
+def test_the_steps_of_a_compiled_optimizer_are_counted_and_checked():
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    update = torch.compile(optimizer.step, backend="eager")
+    with pytest.raises(whynan.NumericalError) as raised, whynan.watch(model, optimizer, out=None):
+        for step in range(9):
+            x, y = unlabelled() if step == 5 else batch()
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(x), y).backward()
+            update()
+    report = raised.value.report
+    assert (report.findings[0].cause, report.findings[0].step, report.ledger["applied"]) == ("empty_reduction", 5, 5)

@@ -4,6 +4,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -57,6 +58,40 @@ def test_a_transformers_model_is_built_from_its_config(tmp_path):
     done = command("replay", tmp_path / "step-0", folder=tmp_path)
     assert essentials(done.errors[0]) == essentials(raised.value.report.to_dict()["findings"][0])
     assert done.errors[0]["module"].endswith("DenseReluDense.wo")
+
+
+def lora_gpt():
+    config = transformers.GPT2Config(vocab_size=16, n_embd=8, n_head=2, n_layer=1, bos_token_id=0, eos_token_id=0)
+    adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=2, lora_alpha=6, lora_dropout=0.1, fan_in_fan_out=True)
+    tokens = torch.randint(16, (2, 5))
+    model = peft.get_peft_model(transformers.GPT2LMHeadModel(config), adapter)
+    return model, lambda: model(input_ids=tokens, labels=tokens).loss
+
+
+def lora_unet():
+    import diffusers
+
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}
+    model = diffusers.UNet2DModel(layers_per_block=1, norm_num_groups=2, **blocks)
+    peft.inject_adapter_in_model(peft.LoraConfig(r=2, lora_alpha=6, target_modules=["to_v"]), model)
+    return model, lambda: model(torch.randn(2, 3, 4, 4), torch.tensor([1, 5])).sample.square().mean()
+
+
+@pytest.mark.parametrize("build", [lora_gpt, lora_unet])
+def test_lora_and_diffusers_models_are_built_from_their_configs(tmp_path, build):
+    torch.manual_seed(0)
+    model, loss = build()
+    for name, weight in model.named_parameters():
+        if "lora_" in name:
+            weight.data.normal_(0, 300)
+    optimizer = torch.optim.SGD(model.train().parameters())
+    with pytest.raises(whynan.NumericalError) as raised, whynan.watch(model, optimizer, out=tmp_path):
+        with torch.autocast("cpu", torch.float16):
+            loss().backward()
+        optimizer.step()
+    (finding,) = command("replay", tmp_path / "step-0", folder=tmp_path).errors
+    assert essentials(finding) == essentials(raised.value.report.to_dict()["findings"][0])
+    assert finding["evidence"]["exact"] == pytest.approx(raised.value.report.findings[0].evidence["exact"], rel=0.01)
 
 
 def test_a_failure_in_the_update_is_shown_as_it_was_saved(tmp_path):

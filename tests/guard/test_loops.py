@@ -1,5 +1,6 @@
 """Training loops that are unusual and legitimate."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 import whynan
-from tests.training import Net, batch, line_of, train_step, unlabelled
+from tests.training import Net, batch, line_of, outcomes, train_step, unlabelled
 
 GUARDS = {"trace": lambda *_: whynan.trace(), "watch": lambda *parts: whynan.watch(*parts, out=None)}
 guards = pytest.mark.parametrize("guard", GUARDS.values(), ids=GUARDS)
@@ -217,3 +218,47 @@ def test_a_closed_watch_keeps_no_model():
     del model, optimizer
     gc.collect()
     assert (gone(), guard.ledger.applied) == (None, 1)
+
+
+def distil(guard):
+    teacher, student = nn.Sequential(nn.Linear(4, 2)).half(), Net()
+    teacher[0].weight.data.fill_(1000)
+    optimizer = torch.optim.AdamW(student.parameters())
+    with pytest.raises(whynan.NumericalError) as raised, guard(nn.ModuleList([teacher, student]), optimizer):
+        for size in (1, 1, 100):
+            x = torch.rand(6, 4) * size
+            with torch.no_grad():
+                soft = teacher(x.half()).float().softmax(-1)
+            with torch.autocast("cpu", torch.float16):
+                loss = nn.functional.cross_entropy(student(x), soft)
+            loss.backward()
+            optimizer.step()
+    (finding,) = raised.value.report.findings
+    assert (finding.cause, finding.step, finding.source.line) == ("overflow", 2, line_of(distil, "soft = "))
+    return outcomes(finding)
+
+
+def test_a_teachers_overflow_is_found_by_replaying_the_teacher():
+    assert distil(GUARDS["watch"])["bfloat16"] == "cured"
+
+
+def test_no_experiment_is_made_on_a_step_that_starts_after_the_origin():
+    assert distil(GUARDS["trace"]) == {"same step again": "not_run"}
+
+
+@guards
+def test_an_optimizer_that_steps_inside_backward_is_blamed_for_what_it_spoils(guard):
+    model = nn.Sequential(nn.Embedding(50, 4), nn.Linear(4, 4)).half()
+    optimizers = {}
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(lambda w: optimizers[w].step() or optimizers[w].zero_grad())
+    with pytest.raises(whynan.NumericalError) as raised, contextlib.ExitStack() as stack:
+        if guard is GUARDS["trace"]:
+            stack.enter_context(guard())
+        optimizers.update({weight: torch.optim.Adam([weight]) for weight in model.parameters()})
+        if guard is GUARDS["watch"]:
+            stack.enter_context(guard(model, list(optimizers.values())))
+        for _ in range(5):
+            model(torch.randint(50, (4,))).float().square().mean().backward()
+    finding = raised.value.report.findings[0]
+    assert (finding.cause, finding.phase) == ("half_optimizer", "optimizer")

@@ -15,14 +15,14 @@ from whynan.errors import InputError
 if TYPE_CHECKING:
     from torch import nn
 
-    from whynan.guard.incident import SavedModel
+    from whynan.guard.blueprint import SavedModel
 
 
 def replay(
     incident: Annotated[Path, typer.Argument(metavar="INCIDENT", help="A folder such as whynan-out/step-212.")],
     model: Annotated[
         str | None,
-        typer.Option(metavar="FILE.py:FUNCTION", help="Returns the model. A Transformers model needs none."),
+        typer.Option(metavar="FILE.py:FUNCTION", help="Returns the model. Transformers, diffusers and LoRA need none."),
     ] = None,
     json: JsonOption = None,
     html: HtmlOption = None,
@@ -32,10 +32,11 @@ def replay(
     if not incident.is_dir():
         raise InputError(f"{incident} is not an incident: there is no such folder")
     from whynan.emulation import emulate
+    from whynan.frameworks.rebuilding import rebuild
     from whynan.guard.reopening import replay_incident
 
     with emulate():
-        report = replay_incident(incident, lambda saved: _built(model, saved) if model else _rebuilt(saved))
+        report = replay_incident(incident, lambda saved: _built(model, saved) if model else [*map(rebuild, saved)])
     raise typer.Exit(output.deliver(report, sys.stdout))
 
 
@@ -56,14 +57,3 @@ def _built(reference: str, saved: Sequence[SavedModel]) -> list[nn.Module]:
         wanted = ", then ".join(model.type for model in saved) or "no model"
         raise InputError(f"{reference} must return {wanted}; it returned {type(returned).__name__}")
     return models
-
-
-def _rebuilt(saved: Sequence[SavedModel]) -> list[nn.Module]:
-    for model in saved:
-        if model.config is None:
-            raise InputError(
-                f"pass --model file.py:function, with a function that returns the {model.type.rpartition('.')[2]}"
-            )
-    from whynan.frameworks.rebuilding import from_config
-
-    return [from_config(model.type, model.config or {}) for model in saved]

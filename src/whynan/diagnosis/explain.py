@@ -60,7 +60,7 @@ def explain(trail: Trail, harm: Harm, setting: Setting, names: Names) -> Diagnos
     )
     locate(finding, origin.site)
     if harm.kind == "output" and harm.site is not None:
-        finding.summary += " The model was running without gradients, as in an evaluation."
+        finding.summary += " The model was running without gradients, as in an evaluation or as a teacher."
     if setting.replayed and (origin.birth in ("imported", "unseen") or case.phase == "init"):
         finding.fixes.append(Fix(RERUN_TRACED))
     return Diagnosis(finding, origin, origin.site.module)

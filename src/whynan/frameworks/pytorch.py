@@ -44,14 +44,11 @@ class _Adapter:
 
     def _watches(self, optimizer: Any = None) -> bool:
         supervisor = self._supervisor
-        if not supervisor.listening or supervisor.framework_steps or threading.get_ident() != self._thread:
+        elsewhere = threading.get_ident() != self._thread and internals.graph_task() < 0  # a device's backward is ours
+        if not supervisor.listening or supervisor.framework_steps or elsewhere:
             return False
         ours = optimizer is None or not self._optimizers or optimizer in self._optimizers
-        ours = ours or any(innermost(known) is innermost(optimizer) for known in self._optimizers)
-        if ours and internals.graph_task() >= 0:
-            supervisor.context.has_optimizer = False  # it steps inside backward: go by backward passes
-            return False
-        return ours
+        return ours or any(innermost(known) is innermost(optimizer) for known in self._optimizers)
 
     def _describe(self, optimizer: Any, scaler: Any = None) -> Update:
         owners = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
@@ -89,6 +86,9 @@ class _Adapter:
         if torch.compiler.is_dynamo_compiling() or not self._watches(optimizer):
             return None
         supervisor, frame = self._supervisor, internals.frame_above(1)
+        if internals.graph_task() >= 0:
+            supervisor.optimizing_in_backward(True)
+            return None
         if self._frame is not None and _is_below(frame, self._frame):
             return None
         self._frame = id(frame)
@@ -119,7 +119,11 @@ class _Adapter:
 
     @internals.never_compiled(nor_callees=True)
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_dynamo_compiling() and self._frame == id(internals.frame_above(1)):
+        if torch.compiler.is_dynamo_compiling():
+            return
+        if internals.graph_task() >= 0 and self._watches(optimizer):
+            self._supervisor.optimizing_in_backward(False)
+        elif self._frame == id(internals.frame_above(1)):
             self._frame = None
             self._supervisor.optimizing(False)
             if not self._scaled:
@@ -136,7 +140,7 @@ class _Adapter:
 
     def _around_scaled_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
         def scaled_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._scaled or not scaler.is_enabled() or not self._watches(optimizer):
+            if self._scaled or not scaler.is_enabled() or internals.graph_task() >= 0 or not self._watches(optimizer):
                 return step(scaler, optimizer, *args, **kwargs)
             self._scaled = True
             try:
@@ -161,7 +165,7 @@ class _Adapter:
         def noticed(optimizer: Optimizer, group: Any) -> Any:
             result = add(optimizer, group)
             if self._watches():
-                self._supervisor.harmless(self._supervisor.expect_optimizer)
+                self._supervisor.harmless(self._supervisor.expect_optimizer, optimizer)
             return result
 
         return noticed

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +13,7 @@ from whynan.findings import Finding
 from whynan.guard import symptoms
 from whynan.guard.context import Context
 from whynan.guard.inquiry import Inquiry
+from whynan.guard.outputs import Outputs
 from whynan.guard.overflows import Overflows
 from whynan.guard.ranks import STEP_PATIENCE
 from whynan.guard.signs import Look, Signs, read_signs
@@ -45,15 +45,14 @@ class _Repeats:
 
 
 class Checkup:
-    def __init__(self, context: Context, state: StateChecks) -> None:
-        self._context, self._state = context, state
+    def __init__(self, context: Context, state: StateChecks, outputs: Outputs) -> None:
+        self._context, self._state, self._outputs = context, state, outputs
         self._overflows = Overflows()
         self._repeats: _Repeats | None = None
 
-    def before(self, update: Update, when_read: Callable[[], None]) -> Decision:
+    def before(self, update: Update) -> Decision:
         context = self._context
         signs, own_loss = read_signs(context, self._state, update), context.step.bad_loss is not None
-        when_read()
         mine = signs.pattern, signs.spoiled, signs.overflow, own_loss, signs.skips, signs.sent_look
         harmed, spoiled, overflow, bad_loss, skips, sent = context.ranks.highest(*mine, patience=STEP_PATIENCE)
         look = Look(sent if sent and overflow in (Look.ROUTINE, Look.BLIND) else overflow) if overflow else Look.NONE
@@ -69,6 +68,7 @@ class Checkup:
             self._keep_for_later(signs)
         elif look:
             self._look_at_overflow(update, signs, look, decision)
+        self._outputs.before_update()
         finding = decision.finding
         if finding is not None and finding.cause == "unknown" and finding.op is None and not spoiled:
             decision.trace_next_steps = True
@@ -95,6 +95,8 @@ class Checkup:
         inquiry = self._inquiry(update, signs.harm)
         if not explained:
             local = self._unless_harmless(inquiry.by_replay(inquiry.setting.unscaling), signs.harm)
+            if local is not None and local.origin is not None and local.origin.birth in ("imported", "unseen"):
+                local = self._outputs.behind_step(inquiry) or local
         handover = next((handover for handover in context.step.handovers if handover.spoiled_here), None)
         if handover is not None and not signs.spoiled:
             local = handover.diagnosis(inquiry.setting.step)

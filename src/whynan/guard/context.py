@@ -59,6 +59,7 @@ class Context:
         self.stage: Stage | None = None
         self.optimizer: Callable[[], object] = lambda: None
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.unseen_optimizer: Callable[[], object] = lambda: None  # the latest that was made, in case it never shows
         self.has_optimizer: bool | None = None
         self.peaks = Peaks(self.gauges)
         self.ruined = False  # under `continue`, the state is spoiled and every later step would fail
@@ -99,7 +100,7 @@ class Context:
         self.recorder.release()
 
     def setting(self, steps_ago: int = 0) -> Setting:
-        optimizer = self.optimizer()
+        optimizer = self.optimizer() or self.unseen_optimizer()
         return Setting(
             step=max(self.journal.ledger.attempted - steps_ago, 0),
             losses=[point.loss for point in self.curve() if point.loss is not None and math.isfinite(point.loss)],

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from whynan import internals
+from whynan.guard import ledger
 from whynan.guard.context import Context
+from whynan.guard.forecast.half_state import half_state
 from whynan.guard.stepping import Stepping
 from whynan.numerics import aside
 
@@ -24,8 +27,9 @@ def settle_discarded(context: Context, stepping: Stepping) -> None:
     if stamp is None or not discarded:
         return
     step.gradients, step.discards = None, step.discards + 1
-    if stamp.weight_was_written() and step.discards > 1 and not context.optimizers:
-        context.has_optimizer = False  # its steps cannot be seen, as when they are compiled: go by backward passes
+    may_be_hidden = not context.optimizers or internals.has_compiled()
+    if stamp.weight_was_written() and step.discards > 1 and may_be_hidden:
+        _go_by_backward_passes(context, step.discards)
     elif step.discards % _LOOK_EVERY == 0 and not context.ruined and not context.ranks.several:
         inquiry = context.inquiry(None, alone=True)
         local = inquiry.by_replay(0.0) if step.bad_loss or inquiry.no_scale_cures() else None
@@ -36,3 +40,13 @@ def settle_discarded(context: Context, stepping: Stepping) -> None:
                 context.halt()
     if step.bad_loss is None:
         context.recorder.discard()
+
+
+def _go_by_backward_passes(context: Context, missed: int) -> None:
+    """The optimizer's steps cannot be seen, as when they are compiled."""
+    context.has_optimizer, counted = False, context.journal.ledger
+    for _ in range(missed):
+        ledger.enter(counted, ledger.Point(counted.attempted), applied=True, nonfinite_loss=False)
+    warning = half_state(context.unseen_optimizer())
+    if warning is not None:
+        context.journal.add_once(warning, tell=not context.ranks.rank)

@@ -19,6 +19,7 @@ from whynan.errors import InputError
 from whynan.files import PARTIAL_SUFFIX, new_folder
 from whynan.findings import Finding, Report, serial
 from whynan.guard import codec
+from whynan.guard.blueprint import SavedModel, blueprint
 from whynan.guard.replay import Replay
 from whynan.tracing.names import tidy, unwrapped
 
@@ -29,15 +30,6 @@ FORMAT = 1
 MANIFEST, BATCH, WEIGHTS = "incident.json", "batch.safetensors", "weights.safetensors"
 MOST_PER_RUN, MOST_PER_FOLDER = 3, 20
 MOST_BYTES = 8 << 30
-
-
-@dataclass
-class SavedModel:
-    """`config` is set for a Transformers model, which can be built again from it."""
-
-    type: str
-    config: dict[str, Any] | None = None
-    training: dict[str, bool] = field(default_factory=dict)
 
 
 @dataclass
@@ -119,7 +111,7 @@ def _save_step(folder: Path, manifest: Manifest, replay: Replay, known: Sequence
     }
     encoder = codec.Encoder(models, weights_by_id(models))
     manifest.entries, missing = encoder.entries(recording.entries)
-    manifest.models = [_describe(model) for model in models]
+    manifest.models = [blueprint(model) for model in models]
     manifest.gaps = sorted(recording.gaps | replay.gaps)
 
     room = min(MOST_BYTES, shutil.disk_usage(folder).free // 2)
@@ -174,18 +166,6 @@ def _separate(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         seen.add(storage.data_ptr())
         separate[name] = tensor.detach() if whole else tensor.detach().to("cpu", copy=True).contiguous()
     return separate
-
-
-def _describe(model: nn.Module) -> SavedModel:
-    kind = type(model)
-    config = getattr(model, "config", None) if kind.__module__.startswith("transformers.") else None
-    saved = config and json.loads(config.to_json_string(use_diff=False))
-    if saved:
-        saved["attn_implementation"] = getattr(config, "_attn_implementation", None)
-    differing = {
-        tidy(name): part.training for name, part in model.named_modules() if not name or part.training != model.training
-    }
-    return SavedModel(f"{kind.__module__}.{kind.__qualname__}", saved, differing)
 
 
 def read_manifest(folder: Path) -> Manifest:

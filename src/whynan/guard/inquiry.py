@@ -11,7 +11,7 @@ from typing import TypeVar
 from whynan.diagnosis.case import Harm, Setting, is_routine
 from whynan.diagnosis.experiments import CannotRun, Change, prove
 from whynan.diagnosis.explain import Diagnosis, explain, first_accident
-from whynan.findings import Finding, serial
+from whynan.findings import Experiment, Finding, serial
 from whynan.guard import symptoms
 from whynan.guard.pipeline import Stage, name_the_stage
 from whynan.guard.playback import Failure
@@ -19,10 +19,12 @@ from whynan.guard.ranks import Ranks
 from whynan.guard.replay import Replay
 from whynan.guard.sandbox import NeedsOtherRanks
 from whynan.tracing.names import Names
+from whynan.tracing.trail import Origin
 
 T = TypeVar("T")
 _PHASE_ORDER = (None, "init", "data", "forward", "backward", "optimizer")
 _SECOND_HAND = ("imported", "unseen")
+_BORN_EARLIER = "the value was made before the part of the step that can be replayed"
 
 
 @dataclass
@@ -117,8 +119,22 @@ class Inquiry:
         """Run the experiments, on this rank alone."""
         if diagnosis.origin is None or diagnosis.finding.phase in ("init", "optimizer"):
             return
-        if self.replay.recording.entries and not self.replay.recording.broken:
+        if not self.replay.recording.entries or self.replay.recording.broken:
+            return
+        if not self.setting.replayed and self._starts_after(diagnosis.origin):
+            diagnosis.finding.experiments.append(Experiment("same step again", "not_run", _BORN_EARLIER))
+        else:
             prove(diagnosis, self.replay, self.setting, self.replay.low_precision)
+
+    def _starts_after(self, origin: Origin) -> bool:
+        """Whether a replay is handed the bad value ready-made, so that no change of precision could cure it."""
+        if origin.birth != "computed" or origin.phase not in ("forward", "backward"):
+            return False
+        try:
+            failure = self.replay.failure(Change(), step=self.setting.step)
+        except CannotRun:
+            return False
+        return bool(failure and failure.trail and first_accident(failure.trail.origin).birth in _SECOND_HAND)
 
 
 def _caught(run: Callable[[bool], T], together: bool) -> T | CannotRun:

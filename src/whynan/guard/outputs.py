@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from whynan.diagnosis.case import Harm
+from whynan.diagnosis.explain import Diagnosis
 from whynan.findings import Finding
 from whynan.guard.context import Context
 from whynan.guard.gauges import Gauge
+from whynan.guard.inquiry import Inquiry
 from whynan.guard.recording import CallEntry, Held, Recording, leaves
 from whynan.numerics import Census, aside, census, floats, readable, tensors_in
 
@@ -24,7 +27,15 @@ _REPLAYS = 3
 class _Waiting:
     entry: CallEntry
     device: torch.device
-    highest: list[tuple[Gauge, torch.dtype, int]]
+    highest: list[tuple[Gauge, torch.dtype]]
+
+    def holds(self, is_bad: Callable[[float], bool]) -> torch.dtype | None:
+        return next((dtype for gauge, dtype in self.highest if is_bad(gauge.value)), None)
+
+    def recording(self) -> Recording:
+        kept = self.entry.arguments is not None
+        broken = None if kept else "the call was given an object, such as a cache, that it may have changed"
+        return Recording(self.device, [self.entry], broken=broken)
 
 
 class Outputs:
@@ -36,6 +47,7 @@ class Outputs:
         self._bytes = 0
         self._replays = 0
         self._last: Finding | None = None
+        self._overflowed: _Waiting | None = None  # the first call since the last update to return NaN or +inf
 
     def check(self, entry: CallEntry, output: Any) -> Finding | None:
         """Returns a finding only under the tracer, which must look at once."""
@@ -47,13 +59,13 @@ class Outputs:
             return None
         with aside():
             parts = [values for values in map(floats, tensors) if values is not None]
-            highest = [(context.gauges.of(readable(part).amax()), part.dtype, part.numel()) for part in parts]
+            highest = [(context.gauges.of(readable(part).amax()), part.dtype) for part in parts]
             if context.tracer is not None:
                 context.gauges.read()
         if context.tracer is None:
             self._wait(_Waiting(entry, parts[0].device if parts else torch.device("cpu"), highest))
             return None
-        bad = next((part for part, (gauge, *_) in zip(parts, highest, strict=True) if math.isnan(gauge.value)), None)
+        bad = next((part for part, (gauge, _) in zip(parts, highest, strict=True) if math.isnan(gauge.value)), None)
         if bad is None:
             return None
         with aside():
@@ -81,20 +93,50 @@ class Outputs:
                 self._context.gauges.read()
             self.review()
 
+    def behind_step(self, inquiry: Inquiry) -> Diagnosis | None:
+        """For a step that was handed a non-finite value: the fault in a call before it, as in a teacher's.
+
+        If there is one, `inquiry` is about that call from here on.
+        """
+        call = self._first_overflowed()
+        if call is None:
+            return None
+        earlier = self._context.inquiry(None, alone=True, recording=call.recording())
+        found = earlier.by_replay()
+        if found is None or found.origin is None or found.origin.birth not in ("computed", "mask_used"):
+            return None
+        found.finding.summary += " The step that came next failed on such values."
+        found.finding.evidence["harm"] = str(inquiry.harm)
+        inquiry.replay, inquiry.failure = earlier.replay, earlier.failure
+        self._waiting = [other for other in self._waiting if other.holds(_too_high) is None]
+        return found
+
+    def _first_overflowed(self) -> _Waiting | None:
+        return self._overflowed or next((call for call in self._waiting if call.holds(_too_high)), None)
+
+    def before_update(self) -> None:
+        """Call after the gauges are read. A call cannot be replayed once the weights have changed."""
+        if self._waiting:
+            self.review()
+        self._overflowed = None
+
     def review(self) -> None:
-        """Call after the gauges are read, and before the weights change."""
+        """Call after the gauges are read."""
+        self._overflowed = self._first_overflowed()
         waiting, self._waiting, self._bytes = self._waiting, [], 0
         for call in waiting:
-            bad = next(((dtype, size) for gauge, dtype, size in call.highest if math.isnan(gauge.value)), None)
-            if bad is None or self._context.ruined:
+            dtype = call.holds(math.isnan)
+            if dtype is None or self._context.ruined:
                 continue
             if self._last is not None and self._replays >= _REPLAYS:
                 self._last.count += 1
                 continue
             self._replays += 1
-            recording = Recording(call.device, [call.entry])
-            if call.entry.arguments is None:
-                recording.broken = "the call was given an object, such as a cache, that it may have changed"
-            harm = Harm("output", Census(1, nan=1), bad[0], call.entry.site)
-            inquiry = self._context.inquiry(harm, alone=True, recording=recording)
+            harm = Harm("output", Census(1, nan=1), dtype, call.entry.site)
+            inquiry = self._context.inquiry(harm, alone=True, recording=call.recording())
             self._last = self._context.respond(inquiry, inquiry.by_replay(), spoiled=False, may_stop=False)
+
+
+def _too_high(highest: float) -> bool:
+    """-inf may be a mask."""
+    return not highest < math.inf

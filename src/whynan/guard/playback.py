@@ -134,7 +134,7 @@ class Playback:
                     output = [tensor.float() if tensor.dtype in HALF else tensor for tensor in tensors_in(output)]
         self.results[number] = list(tensors_in(output))
         if isinstance(entry, CallEntry) and not entry.grad_enabled:
-            return self._first_bad("output", [t for t in self.results[number] if _has_nan(t)], number)
+            return self._first_bad("output", _worst(self.results[number]), number)
         return None
 
     def _call(self, number: int, entry: CallEntry, args: Any, kwargs: Any) -> Any:
@@ -263,6 +263,13 @@ def _before_scale(entries: list[Entry], number: int) -> Result | None:
     if not isinstance(product, Result) or not isinstance(entries[product.entry], OpEntry):
         return None
     return next((leaf for leaf in leaves(entries[product.entry].arguments) if isinstance(leaf, Result)), None)
+
+
+def _worst(outputs: list[Tensor]) -> list[Tensor]:
+    """Those that hold NaN or, failing that, +inf. -inf may be a mask."""
+    with aside():
+        counts = [(output, census(output)) for output in outputs if not is_finite(output)]
+    return [t for t, counted in counts if counted.nan] or [t for t, counted in counts if counted.positive_inf]
 
 
 def _has_nan(tensor: Tensor) -> bool:

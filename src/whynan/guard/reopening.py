@@ -13,7 +13,8 @@ from whynan.diagnosis.case import Setting
 from whynan.errors import InputError
 from whynan.findings import Finding, Report, serial
 from whynan.guard import codec, incident
-from whynan.guard.incident import Manifest, SavedModel
+from whynan.guard.blueprint import SavedModel
+from whynan.guard.incident import Manifest
 from whynan.guard.inquiry import Inquiry
 from whynan.guard.ranks import Ranks
 from whynan.guard.recording import Recording

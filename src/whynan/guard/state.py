@@ -24,6 +24,7 @@ from whynan.tracing.sites import Site
 Piece = tuple[HarmKind, torch.Tensor, torch.Tensor]
 STATE_EVERY = 100
 _CHANGED = "was changed between steps"
+_UPDATED = "was changed by an update that whynan cannot see"
 
 
 def state_of(owner: Any) -> Iterator[Piece]:
@@ -157,7 +158,7 @@ class StateChecks:
                     self._note(harm, values, None, steps_ago=1)
                 elif not self._is_deliberate(harm, values):
                     by_hand = not (how or self._context.has_optimizer)
-                    self._note(harm, values, how or _CHANGED, steps_ago=by_hand)
+                    self._note(harm, values, how or (_UPDATED if by_hand else _CHANGED), steps_ago=by_hand)
         found, self.found = self.found, None
         return found
 
@@ -226,8 +227,10 @@ class StateChecks:
             if harm.kind == "parameter" and all(weight.dtype != harm.dtype for weight in self.trained()):
                 harm.dtype = torch.float32  # this is a copy of a master weight
             self.found = Diagnosis(symptoms.spoiled_by_update(harm, context.setting(steps_ago)))
+        elif how == _UPDATED and harm.tensor is not None and harm.tensor.requires_grad:
+            self.found = Diagnosis(symptoms.spoiled_by_update(harm, context.setting(steps_ago), checked=False))
         else:
             self.found = Diagnosis(symptoms.poisoned(harm, context.journal.ledger.attempted, how))
-            if how == _CHANGED:
+            if how in (_CHANGED, _UPDATED):
                 self.found.finding.phase = None
                 self.found.finding.cause = "unknown" if context.journal.unseen else "poisoned_state"

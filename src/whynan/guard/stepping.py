@@ -29,7 +29,7 @@ class Stepping:
     def __init__(self, context: Context, state: StateChecks, settling: Settling, harmless: Callable[..., Any]) -> None:
         self._dropping = False  # the last backward pass's gradients are to be dropped, by every optimizer
         self._context, self._state, self._settling, self._harmless = context, state, settling, harmless
-        self._checkup = Checkup(context, state)
+        self._checkup = Checkup(context, state, settling.outputs)
         self._movement = Movement(context.gauges)
         self._decision: Decision | None = None
         self._dropped_by: set[int] = set()
@@ -58,7 +58,7 @@ class Stepping:
             return
         if update.scaling is not UNSCALED:
             context.step.scaling = update.scaling
-        self._decision = decision = self._checkup.before(update, self._settling.outputs.review)
+        self._decision = decision = self._checkup.before(update)
         if decision.finding is not None and context.options.on_failure != "continue":
             decision.outcome.applied, self._dropping = False, True
             with aside():

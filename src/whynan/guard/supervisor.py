@@ -128,9 +128,11 @@ class Supervisor:
         with contextlib.suppress(Warning):  # where warnings are errors
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def expect_optimizer(self) -> None:
+    def expect_optimizer(self, optimizer: Any = None) -> None:
         """Say that an optimizer exists, so that a backward pass alone is no step."""
         self.context.has_optimizer = True
+        if optimizer is not None:
+            self.context.unseen_optimizer = weakref.ref(optimizer)
         if not self.journal.ledger.attempted and not self.context.given and self.context.tracer is None:
             self.context.recorder.start_early()
 
@@ -188,6 +190,12 @@ class Supervisor:
                 tracer.look_away()
             else:
                 tracer.look_again()
+
+    def optimizing_in_backward(self, now: bool) -> None:
+        """`optimizing`, for an optimizer that steps in a gradient hook. Each backward pass is then a step."""
+        self.context.has_optimizer = False
+        if self.context.tracer is not None:
+            self.context.tracer.position.in_optimizer = now
 
     def after_update(self, update: Update, applied: bool | None = None) -> None:
         """Count the step. `applied` is for a framework that knows better than the check before the update did."""

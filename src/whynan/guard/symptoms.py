@@ -31,11 +31,13 @@ def poisoned(harm: Harm, step: int, how: str) -> Finding:
     return _finding("poisoned_state", f"The {harm} {how}: {harm.census}.", harm, "init", step, resume, RERUN_TRACED)
 
 
-def spoiled_by_update(harm: Harm, setting: Setting) -> Finding:
-    """State that an update, from finite gradients, left non-finite. The update cannot be run again."""
+def spoiled_by_update(harm: Harm, setting: Setting, *, checked: bool = True) -> Finding:
+    """State that an update left non-finite. It cannot be run again. `checked` means that its gradients were finite."""
     origin = Origin("unseen", "update", "update", harm.dtype, harm.census, harm.site or Site([], None), 0, "optimizer")
-    verdict = half_optimizer.judge(Case(origin, "optimizer", harm, setting))
+    verdict = half_optimizer.judge(Case(origin, "optimizer", harm, setting)) if checked or setting.eps else None
     said = f"The update has already spoiled the {harm}, although its gradients were finite."
+    if not checked:
+        said = f"The {harm} turned non-finite in or after an update that whynan cannot see."
     if verdict is not None:
         return _finding(verdict.cause, f"{verdict.summary} {said}", harm, "optimizer", setting.step, *verdict.fixes)
     grown = divergence.growth(setting.losses)

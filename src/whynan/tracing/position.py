@@ -44,7 +44,7 @@ class Position:
 
     def site(self) -> Site:
         """The line to name for the op now running: in backward, the forward line whose gradient it computes."""
-        if not self.in_backward or self._in_gradient_hook():
+        if self.in_optimizer or not self.in_backward or self._in_gradient_hook():
             return self.frames_here()
         node = internals.current_node()
         record = self.forward_record()
@@ -68,7 +68,7 @@ class Position:
     def lineage(self) -> Iterator[Record]:
         """In backward, the forward op being differentiated and those just before it."""
         node = internals.current_node()
-        if node is not None and self.in_backward:
+        if node is not None and self.in_backward and not self.in_optimizer:
             yield from self.history.graph_ancestry(node, 3, nested=self.backward_depth > 1)
 
     def origin(self, birth: Birth, op: str, label: str, dtype: torch.dtype, census: Census, **more: Any) -> Origin:
@@ -84,10 +84,10 @@ class Position:
         return origin
 
     def _phase(self, site: Site) -> Phase | None:
-        if internals.graph_task() >= 0:
-            return "backward" if self.in_backward else "forward"
         if self.in_optimizer:
             return "optimizer"
+        if internals.graph_task() >= 0:
+            return "backward" if self.in_backward else "forward"
         if site.in_data_loader:
             return "data"
         return "forward" if self.call else None

@@ -13,7 +13,8 @@ import time
 import torch
 
 import whynan
-from whynan.frameworks import huggingface, sample_text
+from whynan.frameworks import pretrained, sample_text
+from whynan.frameworks.text_batches import text_batches
 
 MODEL = "google/flan-t5-small"
 THINGS = ["apples", "chairs", "letters", "stones", "candles", "tickets", "spoons", "ropes", "maps", "bottles"]
@@ -36,7 +37,7 @@ def task(checkpoint, steps):
 
 
 def train(batches, half, plan=None):
-    model = huggingface.load(MODEL).model.train()
+    model = pretrained.load(MODEL).model.train()
     if plan:
         plan.apply(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
@@ -101,8 +102,8 @@ def main():
     parser.add_argument("--steps", type=int, default=300, help="training steps; 0 skips the training")
     parser.add_argument("--pairs", type=int, default=40, help="timed pairs; 0 skips the timing")
     arguments = parser.parse_args()
-    checkpoint = huggingface.load(MODEL)
-    plan = whynan.fix(checkpoint.model, checkpoint.batches(sample_text.BUILT_IN))
+    checkpoint = pretrained.load(MODEL)
+    plan = whynan.fix(checkpoint.model, text_batches(checkpoint, sample_text.BUILT_IN))
     print(plan.describe())
     with whynan.emulate():
         if arguments.steps:

@@ -93,7 +93,6 @@ class Recurrent(nn.Module):
 
 
 def resnet():
-    """Its running statistics are those of its inflated weights, as after training."""
     import transformers
 
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], num_labels=5)
@@ -108,7 +107,11 @@ def _decoder(family, places=(), **settings):
         "scores": (3e3, "1.self_attn.q_proj", "1.self_attn.k_proj"),
     }
     settings = {"num_key_value_heads": 2, "attn_implementation": "eager"} | settings
-    return Architecture(partial(transformer, family, **settings), text, usual | dict(places))
+    return Architecture(
+        partial(transformer, family, **settings),
+        text,
+        {name: place for name, place in (usual | dict(places)).items() if place},
+    )
 
 
 _TWO_STACKS = {
@@ -132,11 +135,15 @@ _EXPERTS = {"feed-forward": (2e3, "experts"), "gate": (4e5, "mlp.gate")}
 
 ARCHITECTURES = {
     "qwen3": _decoder("qwen3", {"scores": (400, "1.self_attn.q_norm", "1.self_attn.k_norm")}, head_dim=8),
-    "gemma2": _decoder("gemma2", head_dim=8),
+    "gemma2": _decoder("gemma2", {"scores": None}, head_dim=8),  # soft-capping makes that overflow harmless
     "gemma3": _decoder("gemma3_text", {"scores": (5e5, "q_proj", "k_proj")}, head_dim=8),
     "olmo2": _decoder(
         "olmo2",
-        {"values": (3e4, "v_proj", "o_proj"), "scores": (1e5, "post_attention_layernorm"), "gate": (3e3, "mlp")},
+        {
+            "values": (3e4, "v_proj", "o_proj"),
+            "scores": (400, "1.self_attn.q_norm", "1.self_attn.k_norm"),
+            "gate": (3e3, "mlp"),
+        },
     ),
     "mixtral": _decoder("mixtral", _EXPERTS, num_local_experts=4),
     "qwen2_moe": _decoder(

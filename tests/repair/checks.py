@@ -19,7 +19,8 @@ def call(model, batch):
 
 def logits(model, batch):
     with torch.no_grad():
-        return call(model, batch)["logits"].float()
+        result = call(model, batch)
+        return result["logits" if "logits" in result else "sample"].float()
 
 
 def in_half(model, batch):

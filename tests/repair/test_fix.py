@@ -272,6 +272,49 @@ def test_finite_but_wrong_is_refused_with_the_reason():
         whynan.fix(nn.Sequential(Fragile()), [torch.randn(4, 8), torch.randn(4, 8)])
 
 
+class Kinked(models.Tagger):
+    def body(self, x):
+        return super().body(x + (x * 0).sqrt())
+
+
+def test_outputs_are_repaired_where_the_gradients_fail_in_float32_too():
+    model, batches = models.tagger(Kinked)
+    plan = whynan.fix(model, batches)
+    assert_repairs(plan, model, TOKENS)
+    assert "Gradients are not verified: the gradients for batch 0 are not finite in float32" in str(plan.report)
+    assert "Precision is not the cause" in whynan.audit(model, batches).errors[0].summary
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_torchscript_submodule_is_passed_through():
+    model, batches = models.tagger()
+    model.head = torch.jit.script(model.head)
+    weight, expected = model.head.weight, logits(model, TOKENS)
+    with whynan.fix(model, batches).apply(model):
+        assert model.head.weight is weight
+        assert error(logits(model.half(), TOKENS), expected) < 1e-2
+
+
+class Stepwise(nn.Module):
+    """For one token at a time, it reads its last layer's weight and does not call that layer."""
+
+    def __init__(self, mlp):
+        super().__init__()
+        self.up_proj, self.down_proj = mlp.up_proj, mlp.down_proj
+
+    def forward(self, x):
+        inner = F.gelu(self.up_proj(x))
+        return self.down_proj(inner) if x.shape[1] > 1 else F.linear(inner, self.down_proj.weight)
+
+
+def test_the_path_that_only_generation_takes_keeps_the_scale():
+    model, batches = models.llama()
+    model.model.layers[1].mlp = Stepwise(model.model.layers[1].mlp)
+    plan, expected = whynan.fix(model, batches), logits(model, TOKENS[:, :1])
+    with plan.apply(model):
+        assert error(logits(model, TOKENS[:, :1]), expected) < 1e-5
+
+
 def test_a_model_that_is_broken_in_float32_is_refused():
     with pytest.raises(whynan.WhynanError, match="not finite in float32 either"):
         whynan.fix(nn.Linear(2, 2), [torch.full((1, 2), torch.nan)])

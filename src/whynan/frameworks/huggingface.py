@@ -1,10 +1,11 @@
-"""Transformers checkpoints: which numbers their config holds, and saving and reloading one."""
+"""Transformers checkpoints: what a repair has to know about one, and saving and reloading it."""
 
 from __future__ import annotations
 
 import copy
 import re
 import sys
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -68,8 +69,22 @@ class Checkpoint:
 
 def as_checkpoint(model: nn.Module, source: str) -> Checkpoint | None:
     """A checkpoint without a tokenizer, if the user's own code built a Transformers model."""
-    is_pretrained = any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
-    return Checkpoint(source, model, None, type(model)) if is_pretrained else None
+    return Checkpoint(source, model, None, type(model)) if _is_pretrained(model) else None
+
+
+def generate_briefly(model: Any, batch: Any) -> None:
+    """Take the path of `generate` with a cache, which one forward pass does not, if the model has such a path."""
+    if not (_is_pretrained(model) and model.can_generate() and isinstance(batch, Mapping)):
+        return
+    if isinstance(prompt := batch.get(model.main_input_name), torch.Tensor):
+        prompt = prompt[:1] if prompt.is_floating_point() else prompt[:1, :2]
+        with quiet(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            model.generate(prompt, min_new_tokens=2, max_new_tokens=2, num_beams=1, do_sample=False, use_cache=True)
+
+
+def _is_pretrained(model: nn.Module) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
 
 
 def kept_in_float32(model: nn.Module, dtype: torch.dtype) -> frozenset[str]:

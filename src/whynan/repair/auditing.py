@@ -14,7 +14,7 @@ from whynan.findings import Experiment, Finding, Fix, Report
 from whynan.frameworks.huggingface import kept_in_float32
 from whynan.numerics import HALF as HALF_DTYPES
 from whynan.numerics import dtype_name
-from whynan.repair import describing, float8
+from whynan.repair import float8, symptoms
 from whynan.repair.bench import Bench, BrokenModelError, NoPlanError, Progress, Verdict
 from whynan.repair.departure import find_departure
 from whynan.repair.graph import Graph
@@ -42,7 +42,7 @@ def audit(
     if dtype not in (*HALF_DTYPES, *float8.FLOAT8):
         raise InputError(f"cannot audit {dtype_name(dtype)}: use float16, bfloat16, float8_e4m3fn or float8_e5m2")
     subject = Batches(model, batches, mode)
-    bench = Bench(subject, dtype, progress)
+    bench = Bench(subject, dtype, progress, needs_gradients=True)
     with laboratory():
         try:
             if dtype in float8.FLOAT8:
@@ -72,8 +72,8 @@ class _Audit:
         errors = self._errors()
         findings = [*errors, *self._warnings(errors), *self._stock_loading()]
         unseen = [f"The model cannot run {in_words(mode)}: {reason}" for mode, reason in self._search.skipped.items()]
-        if self._bench.backward_crash:
-            unseen.append(f"The gradients: in float32, backward raises {self._bench.backward_crash}")
+        if self._bench.backward_fault:
+            unseen.append(f"The gradients: {self._bench.backward_fault}")
         ranges = layer_ranges(graph)
         if errors:
             fixes = self._fixes()
@@ -117,16 +117,16 @@ class _Audit:
         module = departure.module if departure else ""
         self._measurements[f"{verdict.mode}_first_departure"] = (module or TOP) if departure else None
         overflows = [value for value in self._graph.overflows() if value.mode == verdict.mode]
-        lost = [value for value in describing.underflows(self._graph) if value.mode == verdict.mode]
+        lost = [value for value in symptoms.underflows(self._graph) if value.mode == verdict.mode]
         if overflows and not verdict.crashed:
-            return describing.overflow_finding("error", overflows, dtype)
+            return symptoms.overflow_finding("error", overflows, dtype)
         if not verdict.in_backward:
-            for constant in describing.constant_findings(self._graph):
+            for constant in symptoms.constant_findings(self._graph):
                 if module in constant.evidence["modules"]:
                     constant.severity, constant.module = "error", module or None
                     return constant
             if lost:
-                return describing.underflow_finding("error", lost, dtype)
+                return symptoms.underflow_finding("error", lost, dtype)
         overflowed = verdict.gap.gradient == math.inf and verdict.in_backward
         return Finding(
             "error",
@@ -139,15 +139,15 @@ class _Audit:
 
     def _warnings(self, errors: list[Finding]) -> Iterator[Finding]:
         graph, dtype = self._graph, self._bench.dtype
-        found = list(describing.constant_findings(graph))
+        found = list(symptoms.constant_findings(graph))
         passing = [mode for mode, verdict in self._verdicts.items() if not verdict.problem]
         if hidden := [value for value in graph.overflows() if value.mode in passing]:
-            harmless = describing.overflow_finding("warning", hidden, dtype)
+            harmless = symptoms.overflow_finding("warning", hidden, dtype)
             harmless.summary += f" {in_words(hidden[0].mode).capitalize()} it is hidden, and the output is still close."
             found.append(harmless)
-        if lost := describing.underflows(graph):
-            found.append(describing.underflow_finding("warning", lost, dtype))
-        found += filter(None, [describing.thin_headroom(graph)])
+        if lost := symptoms.underflows(graph):
+            found.append(symptoms.underflow_finding("warning", lost, dtype))
+        found += filter(None, [symptoms.thin_headroom(graph)])
         reported = {(error.cause, error.op, error.source) for error in errors}
         return (finding for finding in found if (finding.cause, finding.op, finding.source) not in reported)
 

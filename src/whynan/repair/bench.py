@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 
@@ -18,11 +17,12 @@ from whynan.repair.graph import Graph
 from whynan.repair.magnitudes import floor_log2
 from whynan.repair.patch import FUSABLE, fused_attention
 from whynan.repair.recorder import Recorder
-from whynan.repair.subjects import AUTOCAST, STEP, Batches, Subject
+from whynan.repair.subjects import ROUNDED, STEP, Subject
 
 Progress = Callable[[str], None]
 
 _LOWEST_SCALE = 2.0**-24
+_YARDSTICK_BATCHES = 3
 
 
 class NoPlanError(WhynanError):
@@ -66,15 +66,19 @@ class Verdict:
 
 
 class Bench:
-    """Keeps each batch's float32 reference, and its bfloat16 run as the yardstick of what rounding alone costs.
+    """Keeps each batch's float32 reference, and the yardsticks of what rounding alone costs.
 
-    If the backward pass fails in float32, `backward_crash` says why and only outputs are compared.
+    If the backward pass raises or is not finite in float32, `backward_fault` says so and only outputs are compared.
     """
 
-    def __init__(self, subject: Subject, dtype: torch.dtype, progress: Progress | None = None) -> None:
+    def __init__(
+        self, subject: Subject, dtype: torch.dtype, progress: Progress | None = None, needs_gradients: bool = False
+    ) -> None:
+        """With `needs_gradients`, non-finite float32 gradients raise `BrokenModelError`, as such outputs do."""
+        self._needs_gradients = needs_gradients
         self.subject, self.model, self.dtype = subject, subject.model, dtype
         self.say: Progress = progress or (lambda message: None)
-        self.backward_crash: str | None = None
+        self.backward_fault: str | None = None
         self._references: dict[int, Run] = {}
         self._yardsticks: dict[tuple[int, str], Gap | None] = {}
         self._scales: dict[str, float] = {}
@@ -90,7 +94,7 @@ class Bench:
                 run = Run(comparing.keep_outputs(result), comparing.real_tokens(result, self.subject.inputs(batch)))
                 loss = comparing.loss_of(result)
                 del result
-                while scale and not self.backward_crash and loss is not None and math.isfinite(loss.detach()):
+                while scale and not self.backward_fault and loss is not None and math.isfinite(loss.detach()):
                     run.gradients, run.scale = comparing.backward(self.model, loss, scale), scale
                     done = precision != torch.float16 or by or scale <= _LOWEST_SCALE
                     scale = None if done or comparing.all_finite(run.gradients) else scale / 16
@@ -105,7 +109,8 @@ class Bench:
             self.say(f"running batch {batch + 1} of {self.subject.size} in float32")
             run = self.run(batch, self.subject.modes[0], torch.float32, 1.0)
             if run.crash:
-                self.backward_crash, run = run.crash, self.run(batch, self.subject.modes[0], torch.float32)
+                self.backward_fault = f"in float32, backward raises {run.crash}"
+                run = self.run(batch, self.subject.modes[0], torch.float32)
             if run.crash:
                 raise BatchError(batch, run.crash)
             if not run.outputs:
@@ -113,7 +118,10 @@ class Bench:
             if any(output.isnan().any() or output.isposinf().any() for output in run.outputs.values()):
                 raise BrokenModelError(f"the output for batch {batch} is not finite in float32 either")
             if not comparing.all_finite(run.gradients or {}):
-                raise BrokenModelError(f"the gradients for batch {batch} are not finite in float32 either")
+                fault = f"the gradients for batch {batch} are not finite in float32 either"
+                if self._needs_gradients:
+                    raise BrokenModelError(fault)
+                self.backward_fault, run.gradients = fault, None
             self._references[batch] = run
         return self._references[batch]
 
@@ -132,14 +140,9 @@ class Bench:
                     self.run(batch, mode, torch.float32, scale, Recorder(graph, mode, (torch.float32,)))
                 elif scale:
                     self._yardsticks[batch, mode] = self.gap(batch, run)
-        if isinstance(self.subject, Batches):
-            # Training may take other paths, and they constrain the scales too.
-            self.subject.training = True
-            try:
-                with torch.no_grad():
-                    self.run(batches[0], AUTOCAST, torch.float32, None, Recorder(graph, AUTOCAST, ()))
-            finally:
-                self.subject.training = False
+        for path in self.subject.other_paths:
+            with torch.no_grad():
+                self.run(batches[0], path, torch.float32, None, Recorder(graph, path, ()))
         graph.close()
         return graph
 
@@ -149,9 +152,18 @@ class Bench:
 
     def _yardstick(self, batch: int, mode: str) -> Gap | None:
         if (batch, mode) not in self._yardsticks:
-            run = self.run(batch, mode, torch.bfloat16, 1.0)
-            self._yardsticks[batch, mode] = None if run.crash else self.gap(batch, run)
+            self.reference(batch)
+            run = self.run(batch, mode, torch.float32 if mode == ROUNDED else torch.bfloat16, 1.0)
+            gap = None if run.crash else self.gap(batch, run)
+            self._yardsticks[batch, mode] = tolerance.with_activations(gap) if gap and mode == ROUNDED else gap
         return self._yardsticks[batch, mode]
+
+    def _all_yardsticks(self, batch: int) -> Iterator[Gap | None]:
+        """Those at hand first, since each of the others costs a pass."""
+        yield from list(self._yardsticks.values())
+        modes = self.subject.modes if STEP in self.subject.modes else (*self.subject.modes, ROUNDED)
+        for other in (batch, *range(min(self.subject.size, _YARDSTICK_BATCHES))):
+            yield from (self._yardstick(other, mode) for mode in modes)
 
     def check(
         self, batch: int, mode: str, under: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -197,8 +209,7 @@ class Bench:
     def _exceeds(self, batch: int, measure: tolerance.Measure, gap: Gap) -> bool:
         if tolerance.is_close(gap, measure, self.dtype):
             return False
-        at_hand, more = list(self._yardsticks.values()), (self._yardstick(batch, mode) for mode in self.subject.modes)
-        return self.dtype != torch.float16 or not tolerance.is_rounding(gap, measure, itertools.chain(at_hand, more))
+        return self.dtype != torch.float16 or not tolerance.is_rounding(gap, measure, self._all_yardsticks(batch))
 
     def _first_scale(self, batch: int, mode: str) -> float:
         """A loss scale that puts the largest gradient near the top of float16, as a dynamic scaler would."""

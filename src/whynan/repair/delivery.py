@@ -13,7 +13,6 @@ from whynan.frameworks.huggingface import Checkpoint
 from whynan.numerics import dtype_name
 from whynan.repair.bench import Bench, NoPlanError, Progress
 from whynan.repair.binding import require_unpatched
-from whynan.repair.describing import overflow_finding
 from whynan.repair.exporting import export
 from whynan.repair.fixing import verified_plan
 from whynan.repair.plan import Plan
@@ -21,6 +20,7 @@ from whynan.repair.ranges import layer_ranges
 from whynan.repair.search import Search
 from whynan.repair.solver import Goal
 from whynan.repair.subjects import Batches, laboratory
+from whynan.repair.symptoms import overflow_finding
 from whynan.repair.wording import closeness
 
 

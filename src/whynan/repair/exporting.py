@@ -13,12 +13,13 @@ from whynan.files import new_folder
 from whynan.frameworks.huggingface import Checkpoint
 from whynan.numerics import dtype_name
 from whynan.repair.bench import Bench, NoPlanError, Verdict
+from whynan.repair.borrowing import stand_ins
 from whynan.repair.exponents import Knob
-from whynan.repair.graph import join
-from whynan.repair.ranges import TOP, headroom, tightest
+from whynan.repair.graph import BOUNDARY, Graph, join
+from whynan.repair.ranges import TOP, headroom
 from whynan.repair.search import Search
 from whynan.repair.solver import Goal, Solution, solve
-from whynan.repair.subjects import HALF, STOCK, Batches, stand_ins
+from whynan.repair.subjects import HALF, STOCK, Batches
 from whynan.repair.wording import about
 
 _LABEL = """# For inference in {dtype}
@@ -49,12 +50,7 @@ def export(search: Search, needed: bool, checkpoint: Checkpoint, subject: Batche
     knobs = {(knob.module, knob.name): knob for knob in graph.system.costs if knob.kind == "constant"}
     fields = {name: tuple(knobs[place] for place in places) for name, places in checkpoint.settings(knobs).items()}
     for solution in _solutions(search, needed, Goal(saved_constants=tuple(fields.values()))):
-        value = tightest(graph, solution)
-        if value and (headroom(graph, solution) or 1) < 1:
-            raise NoPlanError(
-                f"a checkpoint cannot express this repair: {value.module or TOP} reaches about {about(value.demand)}, "
-                "and no scaling of the weights and the config brings it into range"
-            )
+        _require_in_range(graph, solution)
         try:
             with new_folder(folder) as staging:
                 _save(search, checkpoint, solution, fields, staging)
@@ -64,6 +60,16 @@ def export(search: Search, needed: bool, checkpoint: Checkpoint, subject: Batche
         except OSError as error:
             raise InputError(f"cannot export to {folder}: {error}") from None
     raise NoPlanError(f"a checkpoint cannot express this repair: once it is saved and reloaded, {problem}")
+
+
+def _require_in_range(graph: Graph, solution: Solution) -> None:
+    """The solver may trade one overflow for another, so the refusal names a value that overflows in the original."""
+    if (headroom(graph, solution) or 1) < 1 and (overflows := graph.overflows()):
+        worst = max(overflows, key=lambda value: (value.op != BOUNDARY, value.demand * solution.factor(value)))
+        raise NoPlanError(
+            f"a checkpoint cannot express this repair: {worst.module or TOP} reaches about {about(worst.demand)}, and "
+            "no scaling of the weights and the config brings it into range and keeps every other value there"
+        )
 
 
 def _solutions(search: Search, needed: bool, goal: Goal) -> Iterator[Solution]:

@@ -15,13 +15,13 @@ from whynan.numerics import dtype_name
 from whynan.repair import layout
 from whynan.repair.bench import Bench, Progress
 from whynan.repair.binding import require_unpatched
-from whynan.repair.describing import beyond_range, overflow_finding, thin_headroom
 from whynan.repair.outline import outline
 from whynan.repair.plan import Plan
 from whynan.repair.ranges import headroom, layer_ranges
 from whynan.repair.search import Attempt, Search
 from whynan.repair.solver import Goal, Solution
 from whynan.repair.subjects import HALF, STEP, Batches, FailingStep, Step, in_words, laboratory
+from whynan.repair.symptoms import beyond_range, overflow_finding, thin_headroom
 from whynan.repair.timing import added_time
 from whynan.repair.wording import closeness, describe_plan
 
@@ -56,7 +56,7 @@ def plan_for_step(model: nn.Module, step: Step, dtype: torch.dtype) -> Plan:
 
     `step(precision)` reruns the forward pass on stand-in parameters and returns the loss; None means as trained.
     """
-    bench = Bench(FailingStep(model, step, _require_half(dtype)), dtype)
+    bench = Bench(FailingStep(model, step, _require_half(dtype)), dtype, needs_gradients=True)
     require_unpatched(model.modules())
     with laboratory():
         return verified_plan(Search(bench, _GROWING))
@@ -108,21 +108,17 @@ def _caveats(search: Search, attempt: Attempt) -> Iterator[Finding]:
         yield Finding("warning", "unknown", f"Nothing is verified {in_words(mode)}: the model raises {reason}")
     if HALF in search.modes and (buffer := beyond_range(search.bench.model.named_buffers(), search.bench.dtype)):
         yield Finding("warning", "overflow", f"{buffer} Keep that module in float32 when you cast the model.")
-    if search.bench.backward_crash:
-        yield Finding(
-            "warning", "unknown", f"Gradients are not verified: backward raises {search.bench.backward_crash}"
-        )
+    if search.bench.backward_fault:
+        yield Finding("warning", "unknown", f"Gradients are not verified: {search.bench.backward_fault}")
     if not attempt.adjustments and (thin := thin_headroom(search.graph)):
         yield thin
     if (worst := max(verdict.gap.output for verdict in attempt.verdicts)) > _NOISY_OUTPUTS:
-        summary = (
-            f"The output is up to {worst:.0%} away from float32. Rounding alone moves it at least as far in bfloat16."
-        )
+        summary = f"The output is up to {worst:.0%} away from float32: this model is that sensitive to rounding alone."
         yield Finding("warning", "unknown", summary, phase="forward")
     if (worst := max(verdict.gap.gradient or 0.0 for verdict in attempt.verdicts)) > _NOISY_GRADIENTS:
         summary = (
-            f"The gradients are finite but up to {worst:.0%} away from float32, and rounding spoils them in bfloat16 "
-            "too. Use half precision for inference only, and train this model in float32."
+            f"The gradients are finite but up to {worst:.0%} away from float32. Rounding alone moves them too far to "
+            "verify them. Use half precision for inference only, and train this model in float32."
         )
         yield Finding("warning", "unknown", summary, phase="backward")
 

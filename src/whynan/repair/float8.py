@@ -6,9 +6,9 @@ import torch
 
 from whynan.findings import Finding, Report
 from whynan.numerics import dtype_name
-from whynan.repair.describing import located
 from whynan.repair.graph import Graph
 from whynan.repair.ranges import TOP, ranges_of
+from whynan.repair.symptoms import located
 from whynan.repair.wording import about
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)

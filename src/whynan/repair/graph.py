@@ -13,6 +13,8 @@ from whynan.repair.exponents import Form, Knob, System
 from whynan.repair.magnitudes import Magnitudes
 
 BOUNDARY = "call"
+"""The op of a value that only passes from one module to another."""
+
 SUMS = ("add", "sub")
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution"}
 _SATURATING = {"tanh", "sigmoid"}
@@ -26,7 +28,8 @@ class Value:
     """One recorded tensor. It has a `size` if it would be half precision; `stack` is kept if it would overflow.
 
     `dilution` is how many times smaller it is than the sums that it ends up in, where its rounding matters less.
-    `weight` names the parameter that it is, or is a cast of.
+    `weight` names the parameter that it is, or is a cast of. `overflowing` counts the values that do not fit, and all.
+    It `saturates` if it only feeds a tanh or sigmoid, `masks` if only a softmax, and is `multiplied` if any matmul.
     """
 
     module: str
@@ -86,7 +89,13 @@ class Constant:
 
 @dataclass
 class Graph:
-    """Every recording of one model, for the `target` dtype."""
+    """Every recording of one model, for the `target` dtype. Modules are known by their qualified names.
+
+    For each module: `callers` are the modules that call it, `reads` the paths of the stored tensors that its own ops
+    read, `forms` the exponents of the tensors that they make, and `passes` the exponents going into and out of each
+    call that it makes which keeps a tensor's shape. `offsets` holds the c of each weight that is used as `c + weight`.
+    `used` modules ran or had a tensor read, and `tossing` ones drew a single random number.
+    """
 
     model: nn.Module
     target: torch.dtype
@@ -104,6 +113,10 @@ class Graph:
 
     def overflows(self) -> list[Value]:
         return [value for value in self.values if value.demand > torch.finfo(self.target).max]
+
+    def own_weights(self, module: str) -> int:
+        """How many weights a module holds itself, without those of its submodules."""
+        return sum(weight.numel() for weight in self.model.get_submodule(module).parameters(recurse=False))
 
     def close(self) -> None:
         """Add the constraints that guard against what the recordings did not show."""

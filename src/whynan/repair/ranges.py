@@ -33,13 +33,8 @@ def ranges_of(values: Iterable[Value], target: torch.dtype, solution: Solution |
     return list(ranges.values())
 
 
-def tightest(graph: Graph, solution: Solution) -> Value | None:
-    """The half-precision tensor that comes closest to overflowing."""
-    values = (value for value in graph.values if value.demand and value.module not in solution.islands)
-    return max(values, key=lambda value: value.demand * solution.factor(value), default=None)
-
-
 def headroom(graph: Graph, solution: Solution) -> float | None:
     """How many times the largest half-precision value could grow before it overflows."""
-    value = tightest(graph, solution)
-    return None if value is None else torch.finfo(graph.target).max / (value.demand * solution.factor(value))
+    peaks = (value.demand * solution.factor(value) for value in graph.values if value.module not in solution.islands)
+    peak = max(peaks, default=0.0)
+    return torch.finfo(graph.target).max / peak if peak else None

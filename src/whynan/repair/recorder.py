@@ -21,9 +21,15 @@ from whynan.repair.graph import BOUNDARY, SUMS, Constant, Graph, Value, is_withi
 from whynan.repair.nested import floats_in, is_float, leading, with_leading
 from whynan.tracing.sites import Site
 
-# What one doubling costs at each kind of knob. Scaling a matrix is slow, and an adapter beside it would not follow.
-# An embedding's output is avoided because callers may pass embeddings of their own.
-_CONSTANT, _VECTOR, _LAYER, _BLOCK, _SOURCE, _BUFFER, _MATRIX = 0.2, 0.6, 1.0, 1.5, 8.0, 10.0, 20.0
+# What one doubling costs at each kind of knob.
+_CONSTANT = 0.2
+_VECTOR = 0.6
+_LAYER = 1.0  # the input or output of a module with weights
+_BLOCK = 1.5  # of one without
+_SOURCE = 8.0  # the output of an embedding: callers may pass embeddings of their own
+_BUFFER = 10.0
+_MATRIX = 20.0  # slow, and an adapter beside it would not follow
+
 _LARGEST_GUARD = 1e-2
 _MEETS_CONSTANTS = {"add", "sub", "clamp", "clamp_min", "masked_fill", "full", "full_like", "scalar_tensor"}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -12,15 +13,15 @@ from whynan.repair import layout
 from whynan.repair.bench import Bench, NoPlanError, Verdict
 from whynan.repair.binding import bind
 from whynan.repair.departure import find_departure
-from whynan.repair.describing import beyond_range
 from whynan.repair.graph import Graph, is_within
 from whynan.repair.patch import Adjustment
 from whynan.repair.solver import Goal, Solution, solve
-from whynan.repair.subjects import AUTOCAST, HALF, in_words
+from whynan.repair.subjects import AUTOCAST, HALF, STEP, in_words
+from whynan.repair.symptoms import beyond_range
 
 _ROUNDS = 10
 _PRUNINGS = 16
-_EXACT = 1e-3
+_LARGEST_DRIFT = 1e-3
 
 
 @dataclass
@@ -76,18 +77,18 @@ class Search:
         return self._escalate(bare)
 
     def _escalate(self, bare: Attempt | None) -> Attempt:
+        """`bare` is the failed attempt with no plan, if that was tried."""
         if HALF in self.modes and (reason := beyond_range(self.bench.model.named_parameters(), self.bench.dtype)):
             raise NoPlanError(f"{reason} {_try_only(AUTOCAST)}")
         attempt = bare or self._attempt(self._solve())
         for _ in range(_ROUNDS):
-            if not attempt.failure:
-                return self._pruned(attempt)
-            following = next((found for found in self._next(attempt) if found != attempt.solution), None)
+            answers = self._answers_to(attempt) if attempt.failure else ()
+            following = next((found for found in answers if found != attempt.solution), None)
             if following is None:
                 break
             attempt = self._attempt(following)
         if not attempt.failure:
-            return attempt
+            return self._pruned(attempt)
         bare = bare or self._attempt(Solution())
         if not bare.failure:
             return bare
@@ -112,7 +113,7 @@ class Search:
                 exact = self.bench.run(batches[-1], self.modes[0], torch.float32)
             gap = self.bench.gap(batches[-1], exact)
             attempt.drift = gap.output
-            if gap.output > _EXACT:
+            if gap.output > _LARGEST_DRIFT:
                 problem = f"the plan itself changes the float32 output by {gap.output:.1%}"
                 attempt.verdicts.append(Verdict(batches[-1], self.modes[0], gap, problem))
         return attempt
@@ -120,11 +121,12 @@ class Search:
     def _check(self, adjustments: list[Adjustment], batch: int, mode: str) -> Verdict:
         return self.bench.check(batch, mode, under=lambda: bind(self.bench.model, adjustments))
 
-    def _next(self, attempt: Attempt) -> Iterator[Solution]:
+    def _answers_to(self, attempt: Attempt) -> Iterator[Solution]:
         """Ever stronger answers to a failure: more data, stricter bounds, then islands where the run departs."""
         failure = attempt.failure
         assert failure
         if failure.batch not in self.seen:
+            # Once, a batch that the solver saw takes the place of the last unseen one.
             spare = [] if self._swapped or len(self.unseen) > 1 else self.seen[:1]
             self.seen = [batch for batch in (*self.seen, failure.batch) if batch not in spare]
             self.graph, self._swapped = self.bench.record(self.seen, self.modes), True
@@ -158,23 +160,30 @@ class Search:
         return [other for other in others if type(self.bench.model.get_submodule(other)) is kind]
 
     def _pruned(self, attempt: Attempt) -> Attempt:
-        """Drop the added islands that verification does not miss, halving the groups that it does."""
+        """Undo what escalation added and verification does not miss: bounds, whole islands, then their layers."""
         if self.goal.islands and (self.goal.strict or self.goal.lift):
             goal = replace(self.goal, strict=False, lift=False)
             if not (plainer := self._attempt(solve(self.graph, goal))).failure:
                 attempt, self.goal = plainer, goal
-        groups = [_roots(self.goal.islands)]
-        for _ in range(_PRUNINGS if len(groups[0]) > 1 else 0):
+        attempt = self._without(attempt, _roots(self.goal.islands))
+        inner = self.goal.islands.difference(_roots(self.goal.islands))
+        weights = {name: self.graph.own_weights(name) for name in sorted(inner)}
+        return self._without(attempt, sorted(filter(weights.get, weights), key=lambda name: -weights[name]))
+
+    def _without(self, attempt: Attempt, modules: list[str]) -> Attempt:
+        """Take as many of `modules` out of the islands as will pass, halving each group that does not."""
+        groups = deque([modules] if modules else [])
+        for _ in range(_PRUNINGS):
             if not groups:
                 break
-            group = groups.pop()
+            group = groups.popleft()
             kept = frozenset(name for name in self.goal.islands if not any(is_within(name, root) for root in group))
             goal = replace(self.goal, islands=kept)
             leaner = self._attempt(solve(self.graph, goal)) if kept else None
             if leaner and not leaner.failure:
                 attempt, self.goal = leaner, goal
             elif len(group) > 1:
-                groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+                groups += [group[: len(group) // 2], group[len(group) // 2 :]]
         return attempt
 
     def _refusal(self, attempt: Attempt, failure: Verdict) -> str:
@@ -187,6 +196,8 @@ class Search:
         )
         if failure.mode == HALF and (buffer := beyond_range(self.bench.model.named_buffers(), self.bench.dtype)):
             reason += f" {buffer}"
+        if failure.in_backward and failure.mode != STEP:
+            reason += " For inference alone, pass batches on which the model returns no loss."
         others = [mode for mode in self.modes if mode != failure.mode]
         if others and not self._check(attempt.adjustments, failure.batch, others[0]).problem:
             return f"{reason} {_try_only(others[0])}"

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 
 from whynan.repair.exponents import Form, Knob
 from whynan.repair.graph import Graph, Value
 from whynan.repair.magnitudes import floor_log2
 from whynan.repair.patch import FUSABLE
+from whynan.repair.program import Program
 
 # Costs per doubling, beside a knob's cost of about 1. An island costs more than any scaling, and less than an overflow.
-_PRECISION, _INEXACT, _GRADIENT, _COMFORT, _TIGHT, _ISLAND, _BREACH = 12.0, 25.0, 50.0, 400.0, 1e4, 2e4, 2e5
+_PRECISION = 12.0  # typical values come near the subnormal range
+_INEXACT = 25.0  # a constant that cannot be scaled loses its proportion
+_GRADIENT = 50.0  # a gradient narrows the range of loss scales that work
+_COMFORT = 400.0  # there is less headroom than the goal wants
+_TIGHT = 1e4  # there is less than twice the margin
+_ISLAND = 2e4
+_BREACH = 2e5  # there is less than the margin, or values underflow
 _WIDEST_SHIFT = 60
-_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,8 @@ class Goal:
 
 @dataclass
 class Solution:
+    """The power of two at each knob that has one, the modules in float32, and the exponents that follow from them."""
+
     shifts: dict[Knob, int] = field(default_factory=dict)
     islands: frozenset[str] = frozenset()
     unfused: bool = False
@@ -50,48 +57,10 @@ class Solution:
         return float(2.0 ** sum(weight * self.exponents.get(index, 0.0) for index, weight in value.form))
 
 
-class _Program:
-    """A sparse program, built row by row. The first columns are the system's variables."""
-
-    def __init__(self) -> None:
-        self.columns: list[tuple[float, float, float, bool]] = []
-        self.entries: list[tuple[float, int, int]] = []
-        self.limits: list[tuple[float, float]] = []
-
-    def column(self, low: float, high: float, cost: float = 0.0, integer: bool = False) -> int:
-        self.columns.append((low, high, cost, integer))
-        return len(self.columns) - 1
-
-    def row(self, terms: Collection[tuple[int, float]], low: float, high: float) -> None:
-        self.entries += [(weight, len(self.limits), index) for index, weight in terms]
-        self.limits.append((low, high))
-
-    def charge(self, form: Form, cost: float, largest: float) -> None:
-        """Make |form| cost something."""
-        up, down = self.column(0, largest, cost), self.column(0, largest, cost)
-        self.row((*form, (up, -1.0), (down, 1.0)), 0, 0)
-
-    def solve(self) -> list[float] | None:
-        from scipy.optimize import Bounds, LinearConstraint, milp
-        from scipy.sparse import csr_matrix
-
-        low, high, cost, integer = map(np.array, zip(*self.columns, strict=True))
-        weights, rows, indices = zip(*self.entries, strict=True)
-        matrix = csr_matrix((weights, (rows, indices)), shape=(len(self.limits), len(self.columns)))
-        result = milp(
-            cost,
-            constraints=LinearConstraint(matrix, *zip(*self.limits, strict=True)),
-            integrality=integer.astype(int),
-            bounds=Bounds(low, high),
-            options={"time_limit": _SECONDS, "mip_rel_gap": 1e-6},
-        )
-        return None if result.x is None else list(result.x)
-
-
 def solve(graph: Graph, goal: Goal) -> Solution:
     """The cheapest scales and islands that meet `goal`. Bounds are soft, so verification has the last word."""
-    system, program = graph.system, _Program()
-    for key in system.variables:
+    system, program = graph.system, Program()
+    for key in system.variables:  # so that a variable and its column have the same index
         reach = _WIDEST_SHIFT * _is_open(key, goal) if isinstance(key, Knob) else math.inf
         program.column(-reach, reach, integer=isinstance(key, Knob))
     for knob, cost in system.costs.items():
@@ -124,7 +93,7 @@ def _is_open(knob: Knob, goal: Goal) -> bool:
     return is_saved or any(knob in group for group in goal.saved_constants)
 
 
-def _add_ranges(program: _Program, graph: Graph, goal: Goal) -> dict[str, int]:
+def _add_ranges(program: Program, graph: Graph, goal: Goal) -> dict[str, int]:
     """Add each bound on each half-precision tensor. Returns the column of each module that may become an island."""
     tightest: dict[tuple[str, Form, int, float], int] = defaultdict(lambda: _WIDEST_SHIFT)
     steepest = max((value.gradient for value in graph.values), default=0.0)
@@ -137,7 +106,7 @@ def _add_ranges(program: _Program, graph: Graph, goal: Goal) -> dict[str, int]:
     total = sum(weight.numel() for weight in graph.model.parameters()) or 1
     for (module, _, _, cost), limit in tightest.items():
         if cost == _BREACH and limit < 0 and module not in islands and goal.saved_constants is None:
-            share = sum(weight.numel() for weight in graph.model.get_submodule(module).parameters(False)) / total
+            share = graph.own_weights(module) / total
             islands[module] = program.column(0, 1, _ISLAND * (1 + 4 * share), integer=True)
     for (module, form, sign, cost), limit in tightest.items():
         if form or limit < 0:

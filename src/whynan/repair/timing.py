@@ -11,9 +11,9 @@ from torch import nn
 
 from whynan.repair.bench import Bench
 from whynan.repair.binding import bind
+from whynan.repair.borrowing import device_of
 from whynan.repair.boundaries import Boundaries
 from whynan.repair.patch import Adjustment
-from whynan.repair.subjects import device_of
 
 _MOST_PAIRS, _SECONDS = 10, 0.25
 

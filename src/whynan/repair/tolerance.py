@@ -27,12 +27,18 @@ def is_close(gap: Gap, measure: Measure, dtype: torch.dtype) -> bool:
     return error is None or bool(error <= getattr(_CLOSE[dtype], measure))
 
 
-def is_rounding(gap: Gap, measure: Measure, yardsticks: Iterable[Gap | None]) -> bool:
-    """Whether a float16 run that is not close is still no further off than the model is in bfloat16.
+def with_activations(weights_alone: Gap) -> Gap:
+    """The error to expect when activations are rounded as well as the weights: as much again."""
+    kl, gradient = weights_alone.kl, weights_alone.gradient
+    return Gap(2 * weights_alone.output, kl and 2 * kl, gradient and 2 * gradient)
 
-    Nothing overflows in bfloat16, so its error is what rounding alone does to this model. One near-tie in a sharp
-    softmax can decide that error, so any of the `yardsticks` will do. They are None where bfloat16 cannot run, and are
-    read only as far as needed.
+
+def is_rounding(gap: Gap, measure: Measure, yardsticks: Iterable[Gap | None]) -> bool:
+    """Whether a float16 run that is not close is still no further off than rounding alone takes this model.
+
+    A yardstick is the error of a run that rounds and has float32's range: in bfloat16, or on rounded weights. One
+    near-tie in a sharp softmax can decide an error, so any of them will do. They are None where that run raised, and
+    are read only as far as needed.
     """
     error, has_yardstick = getattr(gap, measure), False
     if error > getattr(_NEVER_BEYOND, measure):

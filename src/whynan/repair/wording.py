@@ -73,10 +73,10 @@ def _some(modules: Iterable[str]) -> str:
 
 
 def closeness(verdicts: Sequence[Verdict], dtype: torch.dtype) -> str:
-    """What the runs that passed were shown to do: "match float32", or less if they passed only beside bfloat16."""
+    """What the runs that passed were shown to do: "match float32", or less if they passed only beside a yardstick."""
     if all(is_close(verdict.gap, "output", dtype) and is_close(verdict.gap, "kl", dtype) for verdict in verdicts):
         return "match float32"
-    return "differ from float32 by no more than bfloat16's rounding does"
+    return "differ from float32 by no more than rounding explains"
 
 
 def readable(measurements: Mapping[str, Any]) -> dict[str, str]:
@@ -107,7 +107,7 @@ def readable(measurements: Mapping[str, Any]) -> dict[str, str]:
             ]
             for mode in MODES
         },
-        "As from_pretrained loads it": [
+        "As Transformers loads it": [
             *distance("from_pretrained_"),
             say("from_pretrained_float32_weight_share", "{} of the weights in float32", percent),
         ],

@@ -1,4 +1,4 @@
-"""Findings about what a recording showed."""
+"""Findings about the values in a recording that do not fit the dtype."""
 
 from __future__ import annotations
 

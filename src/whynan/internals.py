@@ -180,6 +180,11 @@ def is_distributed(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "_local_tensor")
 
 
+def has_step_hook(parameter: torch.Tensor) -> bool:
+    """Whether code runs once its gradient is complete, as an optimizer's step may."""
+    return bool(parameter._post_accumulate_grad_hooks)
+
+
 def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
     for hook in (source._backward_hooks or {}).values():
         target.register_hook(hook)

@@ -1,5 +1,6 @@
 """Two gloo ranks under DDP, FSDP2 and tensor parallelism. One pair of processes runs every scenario."""
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -42,7 +43,7 @@ def parallel(stack, model):
     return fully_shard(model, **options)
 
 
-def train(stack, guard, fault=None, on_failure="stop", faulty_steps=(2,)):
+def train(stack, guard, fault=None, on_failure="stop"):
     torch.manual_seed(0)
     net = Net()
     model = parallel(stack, net)
@@ -55,8 +56,32 @@ def train(stack, guard, fault=None, on_failure="stop", faulty_steps=(2,)):
     }
     with suppress(whynan.NumericalError), guards[guard]() as guarded:
         for step in range(5):
-            net.gate = FAULTS[fault] if fault and step in faulty_steps and dist.get_rank() == 1 else torch.tanh
+            net.gate = FAULTS[fault] if fault and step == 2 and dist.get_rank() == 1 else torch.tanh
             train_step(model, optimizer, *batch())
+    return outcome(model, guarded)
+
+
+def accumulate(stack, fault):
+    """One sample of rank 1's first microbatch in step 1 is at fault. Without a fault, that step is left out."""
+    torch.manual_seed(0)
+    net = Net()
+    net.first.bias = None
+    model = parallel(stack, net)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    with whynan.watch(model, optimizer, on_failure="skip", out=None) as guarded:
+        for step in range(4) if fault else (0, 2, 3):
+            torch.manual_seed(10 * step + dist.get_rank())
+            net.gate = (lambda h: h.abs().log()) if (fault, step) == ("forward", 1) else lambda h: h.abs().sqrt()
+            for microbatch in range(2):
+                x, y = batch()
+                x[3] *= (step, microbatch, dist.get_rank()) != (1, 0, 1)
+                nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return outcome(model, guarded)
+
+
+def outcome(model, guarded):
     weights = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
     return {
         "report": guarded and guarded.report.to_dict(),
@@ -126,10 +151,11 @@ def rank_main(rank, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     results = {"repair": overflowing_on_one_rank(), "collectives": collectives_in_healthy_steps()}
     results["early arrival"] = gradient_that_arrives_at_once()
+    for stack, fault in itertools.product(["ddp", "fsdp2"], [None, *FAULTS]):
+        results[f"{stack} accumulating {fault}"] = accumulate(stack, fault)
     for stack in STACKS:
         results[f"{stack} bare"] = train(stack, "bare")
         results[f"{stack} skip"] = train(stack, "watch", "forward", "skip")
-        results[f"{stack} skip backward"] = train(stack, "watch", "backward", "skip", (1, 2))
         for guard in GUARDS:
             results[f"{stack} {guard}"] = train(stack, guard)
             for fault in FAULTS:
@@ -169,11 +195,7 @@ def test_a_fault_on_rank_1_is_blamed_on_rank_1_by_every_rank(ranks, stack, guard
         report = results[f"{stack} {guard} {fault}"]["report"]
         (finding,) = report["findings"]
         assert (finding["step"], report["unseen"]) == (2, [])
-        if (guard, fault) == ("watch", "backward") and stack != "ddp":
-            assert "backward pass cannot be run again" in finding["summary"]
-            assert finding["rank"] in (1, None)
-        else:
-            assert (finding["rank"], finding["cause"], finding["phase"]) == (1, CAUSES[fault], fault)
+        assert (finding["rank"], finding["cause"], finding["phase"]) == (1, CAUSES[fault], fault)
 
 
 @pytest.mark.parametrize("stack", STACKS)
@@ -188,10 +210,14 @@ def test_skip_leaves_equal_finite_weights(ranks, stack):
     )
 
 
-@pytest.mark.parametrize("stack", STACKS)
-def test_a_backward_fault_is_located_by_the_next_step_at_the_latest(ranks, stack):
-    finding = ranks[0][f"{stack} skip backward"]["report"]["findings"][-1]
-    assert (finding["rank"], finding["cause"]) == (1, "singular_gradient")
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("stack", ["ddp", "fsdp2"])
+def test_a_replay_of_two_microbatches_leaves_the_run_as_if_the_step_had_been_left_out(ranks, stack, fault):
+    for results in ranks:
+        skipped, left_out = (results[f"{stack} accumulating {name}"] for name in (fault, None))
+        (finding,) = skipped["report"]["findings"]
+        assert (finding["rank"], finding["cause"], finding["samples"]) == (1, CAUSES[fault], [3])
+        assert skipped["weights"] == left_out["weights"]
 
 
 def test_a_value_that_arrives_at_once_is_still_the_senders(ranks):

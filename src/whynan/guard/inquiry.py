@@ -52,7 +52,7 @@ class Inquiry:
             outcome = self._on_every_rank(lambda together, f=factor: self.replay.failure(Change(f), together=together))  # type: ignore[misc]
             failed, unknown = self.ranks.highest(isinstance(outcome, Failure), isinstance(outcome, CannotRun))
             if not failed:
-                return None if unknown or self.replay.is_sharded else False
+                return None if unknown or not self.replay.runs_backward else False
         return True
 
     def by_replay(self, gradient_factor: float = 1.0) -> Diagnosis | None:
@@ -78,8 +78,8 @@ class Inquiry:
         return None if harm is None else self._unlocated(harm, outcome)
 
     def _unlocated(self, harm: Harm, obstacle: CannotRun | None) -> Diagnosis:
-        if obstacle is None and harm.kind == "gradient" and self.replay.is_sharded:
-            obstacle = CannotRun("its forward pass is finite, and a sharded model's backward pass cannot be run again")
+        if obstacle is None and harm.kind == "gradient" and not self.replay.runs_backward:
+            obstacle = CannotRun("its forward pass is finite, and its sharded backward pass cannot be run again")
         if obstacle is not None:
             return Diagnosis(symptoms.not_replayable(harm, self.setting.step, str(obstacle)))
         return Diagnosis(symptoms.not_reproduced(harm, self.setting.step, self.replay.gaps, self.compiled))

@@ -52,6 +52,7 @@ class Playback:
         self.replay, self.sandbox, self.change = replay, sandbox, change
         self.entries = replay.recording.entries
         self.device = replay.recording.device
+        self._must_finish = sandbox.together or sandbox.sharded
         self.tracer: Tracer | None = None
         self.faults: list[Exception] = []
         self.results: dict[int, list[Tensor]] = {}
@@ -66,7 +67,8 @@ class Playback:
 
         if sandbox.sharded and change != Change(change.gradient_factor):
             raise CannotRun("the model is sharded")
-        variation.require_memory(replay.recording, change)
+        if change.precision is not None:
+            variation.require_memory(replay.recording, change)
         widened = set(map(id, change.in_float32.modules())) if change.in_float32 else set()
         sandbox.stand_in(lambda m, t: precision_of(t, torch.float32 if id(m) in widened else change.precision))
 
@@ -77,13 +79,18 @@ class Playback:
         return tracer
 
     def to_first_harm(self, keep_results: bool = False) -> Failure | None:
+        """Among ranks, or in a sharded model, it goes on to the end: the others wait in the later collectives."""
+        first = None
         with self._changed():
             for number, entry in enumerate(self.entries):
                 failure = self._backward(number, entry) if isinstance(entry, BackwardEntry) else self._forward(number)
-                if failure is not None:
-                    return failure
+                first = first or failure
+                if first is not None and not self._must_finish:
+                    break
                 if not keep_results:
                     self._release(number)
+        if first is not None:
+            return first
         if any(real.grad is not None and stand_in.grad is None for real, stand_in in self._judged()):
             self.replay.gaps.add("gradients that did not come from a plain backward pass")
         return self._bad_buffer()
@@ -124,7 +131,7 @@ class Playback:
         args, kwargs = self._resolve(entry)
         if entry.randomness is not None:
             entry.randomness.restore(self.device)
-        with torch.set_grad_enabled(entry.grad_enabled and not self.sandbox.sharded):
+        with torch.set_grad_enabled(entry.grad_enabled and self.sandbox.runs_backward):
             if isinstance(entry, OpEntry):
                 output = entry.op(*args, **kwargs)
             else:
@@ -165,11 +172,14 @@ class Playback:
         losses = [output for output in self._losses(number, outputs) if output.numel() == 1]
         passed_on = [output for output in outputs if output.numel() > 1 and _has_nan(output)]
         failure = self._first_bad("loss", losses, number) or self._first_bad("output", passed_on, number)
-        if failure is not None:
-            return failure
-        if self.sandbox.sharded:
+        if not self.sandbox.runs_backward:
             self.replay.gaps.add("the backward pass of a sharded model")
-            return None
+        elif failure is None or self._must_finish:
+            self._differentiate(number, entry, outputs, gradients, inputs)
+            return failure or (self._bad_gradient(number) if entry.accumulates else None)
+        return failure
+
+    def _differentiate(self, number: int, entry: BackwardEntry, outputs: Any, gradients: Any, inputs: Any) -> None:
         pairs = [(out, grad) for out, grad in zip(outputs, gradients, strict=True) if out.requires_grad]
         factor = self.change.gradient_factor if entry.accumulates else 1.0
         outputs, gradients = [out for out, _ in pairs], [(grad * factor).to(out.dtype) for out, grad in pairs]
@@ -177,14 +187,17 @@ class Playback:
             self.results[number] = list(
                 tensors_in(torch.autograd.grad(outputs, inputs, gradients, True, entry.create_graph, allow_unused=True))
             )
-            return None
-        if outputs:
+        elif outputs:
             torch.autograd.backward(outputs, gradients, entry.retain_graph, entry.create_graph, inputs=inputs or None)
-        failures = []
+
+    def _bad_gradient(self, number: int) -> Failure | None:
+        """What this rank sent counts too: it may have ended up in another rank's shard alone."""
+        sent = self.tracer.sent() if self.tracer and self.sandbox.sharded else []
+        failures = [Failure(Harm("gradient", t.origin.census, t.origin.dtype), t, number) for t in sent]
         for real, stand_in in self._judged():
             if failure := self._first_bad("gradient", list(tensors_in(stand_in.grad)), number):
                 failure.harm.tensor = real
-                failures.append(failure)
+                failures.insert(len(failures) - len(sent), failure)
                 if self.tracer is None:
                     break
         return min(failures, key=lambda failure: blame_order(failure.trail), default=None)
@@ -243,6 +256,8 @@ class Playback:
             return self.sandbox.parameter(tensor, dtype)
         if id(tensor) in self.sandbox.stand_ins:
             return self.sandbox.stand_ins[id(tensor)]
+        if held.requires_grad and self.sandbox.sharded and isinstance(tensor, nn.Parameter):
+            return tensor
         if held.requires_grad and not self.sandbox.sharded and _has_nan(tensor):
             raise CannotRun("NaN comes from a part of the graph that was computed outside the step's model calls")
         if internals.version(tensor) != held.version:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from whynan.diagnosis.experiments import CannotRun, Change
+from whynan.guard import variation
 from whynan.guard.playback import Failure, Playback
 from whynan.guard.recording import (
     CallEntry,
@@ -17,7 +18,7 @@ from whynan.guard.recording import (
     Recording,
     leaves,
 )
-from whynan.guard.sandbox import Sandbox, is_sharded
+from whynan.guard.sandbox import Sandbox, can_run_backward, is_sharded
 from whynan.numerics import HALF
 from whynan.tracing.trail import Trail
 
@@ -44,6 +45,10 @@ class Replay:
     @property
     def is_sharded(self) -> bool:
         return is_sharded(self.recording.models)
+
+    @property
+    def runs_backward(self) -> bool:
+        return can_run_backward(self.recording.models)
 
     def fails(self, change: Change) -> bool:
         return self.failure(change) is not None
@@ -84,7 +89,9 @@ class Replay:
     def running(self, together: bool) -> Iterator[Sandbox]:
         if self.recording.broken or not self.recording.entries:
             raise CannotRun(self.recording.broken or "no call of a model was seen in this step")
-        sandbox = Sandbox(self.recording.models, self.buffers, together)
+        if not together:  # every rank tries alone first, so that none backs out while the others wait for it
+            variation.require_memory(self.recording, Change())
+        sandbox = Sandbox(self.recording, self.buffers, together)
         try:
             with sandbox.entered(self.recording.device):
                 yield sandbox

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from whynan import internals
 from whynan.diagnosis.experiments import CannotRun
 from whynan.guard import ambient
+from whynan.guard.recording import BackwardEntry, Recording
 from whynan.numerics import HALF, address, tensors_in
 from whynan.tracing.invocation import Invocation
 from whynan.tracing.ops import Role, described, involves_other_ranks
@@ -34,6 +35,15 @@ def is_sharded(models: Sequence[nn.Module]) -> bool:
     )
 
 
+def can_run_backward(models: Sequence[nn.Module]) -> bool:
+    """A DTensor's gradient goes to its `grad`, which can be put back. ZeRO 3's and FSDP1's go to their own buffers."""
+    return not is_sharded(models) or not any(
+        hasattr(parameter, "ds_id") or hasattr(parameter, "_is_flat_param") or internals.has_step_hook(parameter)
+        for model in models
+        for parameter in model.parameters()
+    )
+
+
 def own_part(parameter: Tensor) -> Tensor:
     """A parameter or, where a framework has emptied it, this rank's part of it."""
     part = getattr(parameter, "ds_tensor", None)
@@ -43,24 +53,26 @@ def own_part(parameter: Tensor) -> Tensor:
 class Sandbox(internals.Observer):
     """Inside, modules hold stand-in parameters and buffers, so no gradient or hook of the training is touched.
 
+    A sharded model keeps its own parameters, and their gradients are set aside.
     As a dispatch mode, it notes what ops write to other memory that existed before, to put it back.
     `hidden_state` lists what the model changed that a recording does not capture.
     """
 
     layer = 2
 
-    def __init__(
-        self, models: Sequence[nn.Module], buffers: Mapping[tuple[int, str], Tensor], together: bool = False
-    ) -> None:
+    def __init__(self, recording: Recording, buffers: Mapping[tuple[int, str], Tensor], together: bool) -> None:
         super().__init__()
-        self.sharded = is_sharded(models)
+        models = recording.models
+        self.together, self.sharded = together, is_sharded(models)
+        # A sharded model expects a backward pass after each forward pass with gradients.
+        is_whole = isinstance(recording.entries[-1], BackwardEntry)
+        self.runs_backward = not self.sharded or (is_whole and can_run_backward(models))
         self.stand_ins: dict[int, Tensor] = {}
         self.parameters: list[tuple[Tensor, Tensor]] = []  # each real parameter with its stand-in
         self.hidden_state: set[str] = set()
         self.on_result: Callable[[Any], None] | None = None
         self._modules = list({id(module): module for model in models for module in model.modules()}.values())
         self._buffers = buffers
-        self._together = together
         self._fresh: set[int] = set()
         self._undo: list[Callable[[], object]] = []
         self._originals = [
@@ -69,7 +81,7 @@ class Sandbox(internals.Observer):
 
     @contextmanager
     def entered(self, device: torch.device) -> Iterator[None]:
-        if self.sharded and not self._together and dist.is_initialized() and dist.get_world_size() > 1:
+        if self.sharded and not self.together and dist.is_initialized() and dist.get_world_size() > 1:
             raise NeedsOtherRanks("the model is sharded, so one rank cannot run it alone")
         with ExitStack() as stack:
             stack.enter_context(internals.modes_removed())
@@ -81,6 +93,7 @@ class Sandbox(internals.Observer):
                 stack.enter_context(internals.eager())
             if self.sharded:
                 stack.callback(self._reshard)
+                stack.callback(_restore_gradients, [(real, real.grad) for real in self._real_parameters()])
             stack.callback(self._restore_attributes, [(module, _attributes(module)) for module in self._modules])
             stack.callback(self.rewind)
             stack.enter_context(self.inserted())
@@ -96,6 +109,9 @@ class Sandbox(internals.Observer):
         """Give every module fresh stand-ins, with its buffers as they were at the start of the step."""
         self.rewind()
         self.stand_ins, self.parameters = {}, []
+        if self.sharded and self.runs_backward:
+            self.parameters = [(real, real) for real in self._real_parameters()]
+            _restore_gradients([(real, None) for real in self._real_parameters()])
         with torch.no_grad():
             for module, parameters, buffers in self._originals:
                 for name, real in parameters.items():
@@ -106,6 +122,9 @@ class Sandbox(internals.Observer):
                         before = self._buffers.get((id(module), name), real).detach()
                         copy = self.stand_ins.setdefault(id(real), before.to(dtype_of(module, real), copy=True))
                         internals.own_buffers(module)[name] = copy
+
+    def _real_parameters(self) -> list[Tensor]:
+        return [real for _, parameters, _ in self._originals for real in parameters.values() if real is not None]
 
     def parameter(self, real: Tensor, dtype: torch.dtype) -> Tensor:
         if id(real) not in self.stand_ins:
@@ -127,7 +146,7 @@ class Sandbox(internals.Observer):
         if op.role is Role.COMPOSITE and not internals.has_subclass(types):
             with self.inserted():
                 return internals.run_composite(func, args, kwargs)
-        if involves_other_ranks(op) and not self._together and not internals.is_among_one_rank(args):
+        if involves_other_ranks(op) and not self.together and not internals.is_among_one_rank(args):
             raise NeedsOtherRanks("the model communicates with other ranks, so one rank cannot run it alone")
         generator = kwargs.get("generator")
         if generator is not None:
@@ -169,6 +188,12 @@ class Sandbox(internals.Observer):
 def precision_of(tensor: Tensor, precision: torch.dtype | None) -> torch.dtype:
     """The dtype that `tensor` has when a step's half precision is replaced by `precision`."""
     return precision if precision is not None and tensor.dtype in HALF else tensor.dtype
+
+
+def _restore_gradients(gradients: list[tuple[Tensor, Tensor | None]]) -> None:
+    for parameter, gradient in gradients:
+        if parameter.grad is not gradient:
+            parameter.grad = gradient
 
 
 def _write_back(tensor: Tensor, values: Tensor) -> None:

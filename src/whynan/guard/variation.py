@@ -71,7 +71,8 @@ def require_memory(recording: Recording, change: Change) -> None:
     needed = 0
     for parameter in (parameter for model in recording.models for parameter in model.parameters()):
         converted = change.precision if change.precision and parameter.dtype in HALF else None
-        size = parameter.numel() * (converted or parameter.dtype).itemsize
+        own = internals.stored_values(parameter)
+        size = 0 if own is None else own.numel() * (converted or parameter.dtype).itemsize
         needed += size * (parameter.requires_grad + bool(converted))
     free = _free_memory(recording.device)
     if free is not None and needed > free * (0.5 if change.precision else 0.9):

@@ -1,20 +1,33 @@
 """Every `sh` and `python` block in the manual runs, and every link leads somewhere."""
 
+import os
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.command import python, whynan
+from tests.frameworks.pair import QUIET, free_port
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LAUNCHED = re.compile(r"^(torchrun|deepspeed) -", re.M)
 BLOCKS = [
-    pytest.param(language, text, id=f"{page.name}-{number}")
+    pytest.param(language, text, id=f"{page.name}-{number}", marks=[pytest.mark.slow] * bool(LAUNCHED.search(text)))
     for page in PAGES
     for number, (language, text) in enumerate(re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.S | re.M))
 ]
+
+
+def launch(program, arguments, folder):
+    here = ["--master_addr", "127.0.0.1", "--master_port", str(free_port())]
+    # On a CPU, DeepSpeed's launcher takes LOCAL_SIZE for the number of devices.
+    environment = os.environ | QUIET | {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": "2"}
+    command = [Path(sys.executable).with_name(program), *here, *arguments]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
 
 
 @pytest.mark.parametrize(("language", "text"), BLOCKS)
@@ -28,10 +41,13 @@ def test_block(language, text, tmp_path):
         return
     for line in text.splitlines():
         program, *arguments = shlex.split(line, comments=True)
+        status = int(line.partition("# exits with ")[2] or 0)
         if program == "whynan":
-            status = re.search(r"# exits with (\d)", line)
             done = whynan(*arguments, folder=tmp_path)
-            assert done.status == (int(status[1]) if status else 0), done.stderr
+            assert done.status == status, done.stderr
+        elif LAUNCHED.match(line):
+            done = launch(program, arguments, tmp_path)
+            assert (done.returncode, "whynan: failed" in done.stderr) == (status, bool(status)), done.stderr
         elif program == "make":
             assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text()
         else:

@@ -1,8 +1,12 @@
 """megatron-core's GPT, optimizer and schedules on two ranks. `megatron_ranks.py` says what a case's words mean."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
-from tests.frameworks.pair import Cases, findings, ledger
+from tests.frameworks.pair import QUIET, ROOT, Cases, findings, ledger
 
 slow = pytest.mark.slow
 # Each change of layout makes new process groups, and the old ones' threads stay.
@@ -63,3 +67,13 @@ def test_a_pipeline_names_the_stage_and_then_traces_live(ranks, which, stage):
     for rank in run:
         assert [(finding["cause"], finding["step"]) for finding in findings(rank)] == [("unknown", 1), ("domain", 2)]
         assert all(finding["rank"] == finding["evidence"]["stage"] == stage for finding in findings(rank))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("flags", "last_line"), [((), "lm loss: nan | skipped: 0"), (["--count"], "skipped: 1 | nan: 1")]
+)
+def test_the_example_counts_its_nan_step_only_under_watch(tmp_path, flags, last_line):
+    command = [sys.executable, ROOT / "examples" / "megatron_gpt.py", *flags]
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | QUIET, capture_output=True, text=True, check=True)
+    assert last_line in done.stdout.splitlines()[-1]

@@ -65,14 +65,18 @@ def main() -> None:
     parser.add_argument(
         "--dtype", choices=["bfloat16", "float16", "float32"], nargs="+", default=["bfloat16", "float32"]
     )
+    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
+    repeats = arguments.repeats
     for dtype in arguments.dtype:
         for gigabytes in arguments.gigabytes:
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, "model.safetensors")
                 write_checkpoint(path, getattr(torch, dtype), gigabytes * 1e9)
-                print(f"{path.stat().st_size / 1e9:.1f} GB of {dtype}, best of 3, load {os.getloadavg()[0]:.1f}")
-                best = {name: min(measure(*code, path) for _ in range(3)) for name, code in CONTENDERS.items()}
+                print(
+                    f"{path.stat().st_size / 1e9:.1f} GB of {dtype}, best of {repeats}, load {os.getloadavg()[0]:.1f}"
+                )
+                best = {name: min(measure(*code, path) for _ in range(repeats)) for name, code in CONTENDERS.items()}
             for name, (work, whole, private) in best.items():
                 print(f"  {name:18} {work:5.2f} s, {whole:5.2f} s with start-up, {private:4.0f} MB private")
             ours, peer = best.values()

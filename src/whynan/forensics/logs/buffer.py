@@ -54,11 +54,11 @@ class Buffer:
     def skip_filler(self, places: Places) -> Places:
         """Each place, moved past spaces, quotes and opening brackets."""
         for _ in range(2):
-            filler = _FILLER[self.bytes[places]]
+            filler = _FILLER.take(self.bytes[places])
             if not filler.any():
                 return places
             places = places + filler
-        places[filler] += np.argmin(_FILLER[self.windows(places[filler], 24)], axis=1)
+        places[filler] += np.argmin(_FILLER.take(self.windows(places[filler], 24)), axis=1)
         return places
 
     def numbers(self, places: Places) -> tuple[Floats, Places]:

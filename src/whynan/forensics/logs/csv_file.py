@@ -130,16 +130,19 @@ def _quick_rows(lines: Lines, layout: Layout) -> tuple[Rows, Mask]:
     if layout.name is not None or not done.any() or (layout.decimal_comma and delimiter == b","):
         return make_rows(0), np.zeros(len(lines), bool)
     regular = lines.where(done)
-    after = regular.locate(delimiter)[1].reshape(len(regular), width - 1)
-    bounds = np.column_stack([regular.starts, after, regular.ends + 1])
+    delimiters = regular.buffer.find(delimiter)
+    first = np.searchsorted(delimiters, regular.starts)
     columns, plain = {}, np.ones(len(regular), bool)
     for column, place in layout.places.items():
-        start, end = bounds[:, place], bounds[:, place + 1] - 1
+        start = delimiters[first + place - 1] + 1 if place else regular.starts
+        end = delimiters[first + place] if place < width - 1 else regular.ends
         values, reached = lines.buffer.numbers(start)
         columns[column] = np.where(start == end, ABSENT, values)
         plain &= (start == end) | (given(values) & (reached == end))
     done[done] = plain
-    return _rows(regular.numbers[plain], {column: values[plain] for column, values in columns.items()}), done
+    if not plain.all():
+        columns = {column: values[plain] for column, values in columns.items()}
+    return _rows(regular.numbers[plain], columns), done
 
 
 def _rows(numbers: ArrayLike, columns: dict[str, Floats]) -> Rows:

@@ -48,6 +48,8 @@ class Lines:
         return [match[1] if match else b"" for match in matches]
 
     def count(self, word: bytes) -> Places:
+        if len(self) and len(places := self.buffer.find(word)) > len(self):
+            return np.searchsorted(places, self.ends) - np.searchsorted(places, self.starts)
         return np.bincount(self.locate(word)[0], minlength=len(self))
 
     def has(self, word: bytes) -> Mask:

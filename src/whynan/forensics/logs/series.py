@@ -199,7 +199,7 @@ class Collector:
 
 def _changes(rows: Rows) -> Mask:
     """Whether each row and the next differ in a way that a rule cares about."""
-    loss, rate = rows["loss"], rows["lr"]
+    loss, rate = rows["loss"].copy(), rows["lr"].copy()  # side by side in memory, as each is read often
     states = (
         np.isfinite(loss),
         loss == 0,

@@ -10,7 +10,15 @@ from pathlib import Path
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch", "torch._dynamo", "scipy.optimize", "whynan.cli", "whynan.watching", "whynan.repair", "whynan.render.html"]
+    [
+        "torch",
+        "torch._dynamo",
+        "scipy.optimize",
+        "whynan.cli.app",
+        "whynan.watching",
+        "whynan.repair",
+        "whynan.render.html",
+    ]
 )
 
 

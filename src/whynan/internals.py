@@ -88,6 +88,15 @@ unobserved: Callable[[], AbstractContextManager[None]] = _C._DisableTorchDispatc
 without_torch_function: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 
 
+def without_rules_for(mode: type) -> AbstractContextManager[None]:
+    """Spare each op torch's search, in Python, for a rule that a library has registered for this kind of mode."""
+
+    def wrap(find: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda op, kind: None if kind is mode else find(op, kind)
+
+    return patched(sys.modules["torch._library.simple_registry"], "find_torch_dispatch_rule", wrap)
+
+
 def is_faked() -> bool:
     """Whether one of torch's own modes is building a graph or faking tensors, as under `torch.export`."""
     keys = _C._TorchDispatchModeKey

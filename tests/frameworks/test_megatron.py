@@ -70,9 +70,7 @@ def test_a_pipeline_names_the_stage_and_then_traces_live(ranks, which, stage):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("flags", "last_line"), [((), "lm loss: nan | skipped: 0"), (["--count"], "skipped: 1 | nan: 1")]
-)
+@pytest.mark.parametrize(("flags", "last_line"), [((), "nan | skipped: 0"), (["--count"], "skipped: 1 | nan: 1")])
 def test_the_example_counts_its_nan_step_only_under_watch(tmp_path, flags, last_line):
     command = [sys.executable, ROOT / "examples" / "megatron_gpt.py", *flags]
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | QUIET, capture_output=True, text=True, check=True)

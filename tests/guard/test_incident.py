@@ -77,7 +77,15 @@ def lora_unet():
     return model, lambda: model(torch.randn(2, 3, 4, 4), torch.tensor([1, 5])).sample.square().mean()
 
 
-@pytest.mark.parametrize("build", [lora_gpt, lora_unet])
+def lora_encoder():
+    import diffusers
+
+    model = diffusers.AutoencoderKL(block_out_channels=[8], norm_num_groups=2)
+    peft.inject_adapter_in_model(peft.LoraConfig(r=2, lora_alpha=6, target_modules=["to_v"]), model)
+    return model, lambda: model.encode(torch.randn(2, 3, 4, 4)).latent_dist.mean.square().mean()
+
+
+@pytest.mark.parametrize("build", [lora_gpt, lora_unet, pytest.param(lora_encoder, marks=pytest.mark.slow)])
 def test_lora_and_diffusers_models_are_built_from_their_configs(tmp_path, build):
     torch.manual_seed(0)
     model, loss = build()
@@ -85,13 +93,16 @@ def test_lora_and_diffusers_models_are_built_from_their_configs(tmp_path, build)
         if "lora_" in name:
             weight.data.normal_(0, 300)
     optimizer = torch.optim.SGD(model.train().parameters())
-    with pytest.raises(whynan.NumericalError) as raised, whynan.watch(model, optimizer, out=tmp_path):
+    watched = model.encoder if build is lora_encoder else model
+    with pytest.raises(whynan.NumericalError) as raised, whynan.watch(watched, optimizer, out=tmp_path):
         with torch.autocast("cpu", torch.float16):
             loss().backward()
         optimizer.step()
     (finding,) = command("replay", tmp_path / "step-0", folder=tmp_path).errors
-    assert essentials(finding) == essentials(raised.value.report.to_dict()["findings"][0])
-    assert finding["evidence"]["exact"] == pytest.approx(raised.value.report.findings[0].evidence["exact"], rel=0.01)
+    (original,) = raised.value.report.findings
+    assert (finding["cause"], finding["source"]["line"]) == ("overflow", original.source.line)
+    assert finding["module"].endswith(original.module)
+    assert finding["evidence"]["exact"] == pytest.approx(original.evidence["exact"], rel=0.01)
 
 
 def test_a_failure_in_the_update_is_shown_as_it_was_saved(tmp_path):

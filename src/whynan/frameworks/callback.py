@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from whynan.guard import ledger
 from whynan.guard.ledger import Ledger
 from whynan.guard.options import Options, Policy, incident_folder
 from whynan.guard.supervisor import Supervisor
+
+_OVERRULED = "whynan: the callback's on_failure=%r is ignored under `whynan run` or trace(), whose policy is %r"
 
 
 class Callback:
@@ -50,6 +53,8 @@ class Callback:
         self._ledger = supervisor.journal.ledger
         if self._owned:
             supervisor.start()
+        elif self._options.on_failure not in ("stop", policy := supervisor.context.options.on_failure):
+            logging.getLogger("whynan").warning(_OVERRULED, self._options.on_failure, policy)
         return supervisor
 
     def _watch(self, model: nn.Module, optimizers: Sequence[Any], engine: nn.Module | None) -> None:

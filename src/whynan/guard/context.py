@@ -128,7 +128,10 @@ class Context:
             replay.recording.broken = NO_REPLAY
         ranks = self.ranks.alone() if alone else self.ranks
         compiled = internals.has_compiled()
-        return Inquiry(replay, self.setting(), self.names(), ranks, self.named(harm), compiled, stage=self.stage)
+        setting = self.setting()
+        if recording is not None:  # it has no backward pass
+            setting.loss_scale, setting.dynamic_scale = 1.0, False
+        return Inquiry(replay, setting, self.names(), ranks, self.named(harm), compiled, stage=self.stage)
 
     def named(self, harm: Harm | None) -> Harm | None:
         if harm is not None and harm.tensor is not None and harm.name is None:

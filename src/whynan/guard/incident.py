@@ -21,7 +21,7 @@ from whynan.findings import Finding, Report, serial
 from whynan.guard import codec
 from whynan.guard.blueprint import SavedModel, blueprint
 from whynan.guard.replay import Replay
-from whynan.tracing.names import tidy, unwrapped
+from whynan.tracing.names import holders, tidy, unwrapped
 
 if TYPE_CHECKING:
     from whynan.repair import Plan
@@ -127,10 +127,13 @@ def _save_step(folder: Path, manifest: Manifest, replay: Replay, known: Sequence
 
 def _outermost(called: Sequence[nn.Module], known: Sequence[nn.Module]) -> list[nn.Module]:
     candidates = sorted(map(unwrapped, (*known, *called)), key=lambda model: -sum(1 for _ in model.modules()))
-    holders = (
-        next(m for m in candidates if any(part is unwrapped(module) for part in m.modules())) for module in called
-    )
-    return list(dict.fromkeys(holders))
+    tops = (next(m for m in candidates if any(part is unwrapped(module) for part in m.modules())) for module in called)
+    return list(dict.fromkeys(map(_rebuildable, tops)))
+
+
+def _rebuildable(model: nn.Module) -> nn.Module:
+    """A method such as `vae.encode` calls only a part of the model that has the config."""
+    return next((whole for whole in holders(model) if blueprint(whole).config is not None), model)
 
 
 def tensor_places(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:

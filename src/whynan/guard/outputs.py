@@ -107,7 +107,7 @@ class Outputs:
             return None
         found.finding.summary += " The step that came next failed on such values."
         found.finding.evidence["harm"] = str(inquiry.harm)
-        inquiry.replay, inquiry.failure = earlier.replay, earlier.failure
+        inquiry.replay, inquiry.failure, inquiry.setting = earlier.replay, earlier.failure, earlier.setting
         self._waiting = [other for other in self._waiting if other.holds(_too_high) is None]
         return found
 

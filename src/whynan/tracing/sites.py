@@ -21,6 +21,7 @@ _DEMO = os.path.join(_WHYNAN, "demo") + os.sep
 _DATA_LOADING = os.path.join(_TORCH, "utils", "data") + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _LAUNCHER = os.path.join(_WHYNAN, "launch") + os.sep
+_COMMANDS = os.path.join(_WHYNAN, "cli") + os.sep
 _LONGEST_STACK = 40
 _plumbing: set[str] = set()
 
@@ -78,12 +79,13 @@ class Site:
         """The frames outside torch, whynan and the standard library, innermost first."""
         stack: list[Source] = []
         for code, instruction in self.whole_stack():
-            if code.co_filename.startswith(_LAUNCHER) and code.co_name == "execute":
+            file = code.co_filename
+            if file.startswith(_COMMANDS) or (file.startswith(_LAUNCHER) and code.co_name == "execute"):
                 break
-            if is_users(code.co_filename):
+            if is_users(file):
                 line = _line(code, instruction)
-                text = linecache.getline(code.co_filename, line or 0).strip() or None
-                stack.append(Source(code.co_filename, line, code.co_name, text))
+                text = linecache.getline(file, line or 0).strip() or None
+                stack.append(Source(file, line, code.co_name, text))
         outermost = self
         while outermost.call is not None:
             outermost = outermost.call.site

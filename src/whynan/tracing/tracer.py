@@ -65,6 +65,7 @@ class Tracer(internals.Observer):
         self._installed.enter_context(internals.on_compiled_call(lambda: setattr(self, "ran_compiled_code", True)))
         self._installed.enter_context(internals.around_module_calls(self._around_call))
         self._installed.enter_context(internals.around_backward(self._around_backward))
+        self._installed.enter_context(internals.without_rules_for(Tracer))
         self._installed.enter_context(self.inserted())
         self._active = True
 

@@ -16,7 +16,7 @@ def half_state(optimizer: Any) -> Finding | None:
     dtype = next((dtype for dtype in (torch.float16, torch.bfloat16) if dtype in dtypes), None)
     if dtype is None:
         return None
-    risk = "squared gradients and eps underflow to 0" if dtype == torch.float16 else "small updates are rounded away"
+    risk = "squared gradients underflow to 0" if dtype == torch.float16 else "small updates are rounded away"
     return Finding(
         "warning",
         "half_optimizer",

@@ -159,9 +159,10 @@ def test_resuming_from_a_poisoned_checkpoint_is_reported_at_once(stack, part):
 
 
 @pytest.mark.parametrize("stack", ["trainer", "lightning"])
-def test_a_callback_inside_trace_shares_its_ledger(stack):
+def test_a_callback_inside_trace_shares_its_ledger_and_says_that_its_policy_is_ignored(stack, caplog):
     with whynan.trace() as trace:
-        result = train(Job(stack))
+        result = train(Job(stack, policy="skip"))
+    assert "on_failure='skip' is ignored" in caplog.text
     assert seen["guard"].ledger is trace.ledger and counts(result) == (6, 6, 0, 0)
 
 

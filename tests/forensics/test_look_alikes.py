@@ -181,3 +181,12 @@ def test_an_exception_that_ends_the_run(checked, line, cause, step):
     assert errors(checked(line * 2)) == errors(checked(megatron_run(LOSSES) + line * 2)) == [(cause, step)]
     resumed = checked(megatron_run(LOSSES) + line + "".join(megatron(step, 2 - step / 999) for step in range(39, 50)))
     assert (errors(resumed), warnings(resumed)) == ([], [(cause, step)])
+
+
+@pytest.mark.parametrize(("late_norms", "causes"), [([0.675] * 20, ["loss_scale"]), (noise(20, 1, 0.5), [])])
+def test_a_scale_that_reaches_1_between_two_lines_has_collapsed_if_the_norm_stands_still(checked, late_norms, causes):
+    lines = [
+        megatron(10 * row, loss, 64 if row <= 20 else 1).replace("\n", f" grad norm: {norm:.3f} |\n")
+        for row, (loss, norm) in enumerate(zip(LOSSES, noise(20, 1, 0.5) + late_norms, strict=True), 1)
+    ]
+    assert [finding.cause for finding in checked("".join(lines)).errors] == causes

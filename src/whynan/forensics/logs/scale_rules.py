@@ -65,9 +65,11 @@ def _at_the_floor(series: Series) -> Finding | None:
     end = scales[-1] / 2 if series.skips_only and scales[-1] > 1 and not kept else scales[-1]
     streak = _streak(series)
     if not gave_up:
-        gradual = len(np.unique(scales[top:])) > 2 or streak < len(rows)
+        # A scale that jumps to 1 may be a switch to bfloat16.
+        is_collapse = len(np.unique(scales[top:])) > 2 or streak < len(rows) or _norm_is_stale(series)
         recovered = series.outlived or (counts_skips(series) and not (rows["skipped"][-3:] > 0).any())
-        if end > 1 or scales[top] < 8 * end or scales[top] <= 1 or not gradual or recovered or _applies_steps(series):
+        fell_far = end <= 1 < scales[top] and scales[top] >= 8 * end
+        if not (fell_far and is_collapse) or recovered or _applies_steps(series):
             return None
     fell = np.flatnonzero(scales[top:] < scales[top])
     start = int(logged[top + fell[0]]) if len(fell) and not series.skips_only else int(logged[top])
@@ -87,6 +89,12 @@ def _applies_steps(series: Series) -> bool:
     """Whether finite gradients at the end show that steps are applied, however low the scale."""
     norms, scales = series.rows["grad_norm"][-5:], series.rows["scale"][-5:]
     return bool(usable(norms).all() and (norms > 0).all() and len(np.unique(norms)) > 1 and np.ptp(scales) == 0)
+
+
+def _norm_is_stale(series: Series) -> bool:
+    """DeepSpeed goes on giving the norm of the last step that it applied."""
+    norms = series.rows["grad_norm"]
+    return bool(len(norms) > 5 and usable(norms[-5:]).all() and np.ptp(norms[-5:]) == 0 < np.ptp(norms[usable(norms)]))
 
 
 def _stuck(series: Series) -> Finding | None:

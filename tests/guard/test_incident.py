@@ -13,7 +13,7 @@ import transformers
 import whynan
 from tests.command import whynan as command
 from tests.training import Net, batch, train_step, unlabelled
-from whynan.guard import incident
+from whynan.guard.incidents import folder as incident
 from whynan.loading import load_function
 
 STORED = Path(__file__).with_name("stored")

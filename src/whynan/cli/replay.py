@@ -15,7 +15,7 @@ from whynan.errors import InputError
 if TYPE_CHECKING:
     from torch import nn
 
-    from whynan.guard.blueprint import SavedModel
+    from whynan.guard.incidents.blueprint import SavedModel
 
 
 def replay(
@@ -33,7 +33,7 @@ def replay(
         raise InputError(f"{incident} is not an incident: there is no such folder")
     from whynan.emulation import emulate
     from whynan.frameworks.rebuilding import rebuild
-    from whynan.guard.reopening import replay_incident
+    from whynan.guard.incidents.reopening import replay_incident
 
     with emulate():
         report = replay_incident(incident, lambda saved: _built(model, saved) if model else [*map(rebuild, saved)])

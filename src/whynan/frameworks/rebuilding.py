@@ -8,7 +8,7 @@ from typing import Any, cast
 from torch import nn
 
 from whynan.errors import InputError
-from whynan.guard.blueprint import SavedModel
+from whynan.guard.incidents.blueprint import SavedModel
 from whynan.tracing.ops import names
 
 _ASK = "pass --model file.py:function, with a function that returns the {}"

@@ -25,9 +25,9 @@ from whynan.guard.ledger import Point
 from whynan.guard.options import Options
 from whynan.guard.pipeline import NO_REPLAY, Stage
 from whynan.guard.ranks import Ranks
-from whynan.guard.recorder import Recorder
-from whynan.guard.recording import Recording
-from whynan.guard.replay import Replay
+from whynan.guard.replaying.recorder import Recorder
+from whynan.guard.replaying.recording import Recording
+from whynan.guard.replaying.replay import Replay
 from whynan.guard.response import Response
 from whynan.guard.step import Step
 from whynan.guard.update import setting_of

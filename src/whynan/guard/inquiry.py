@@ -14,10 +14,10 @@ from whynan.diagnosis.explain import Diagnosis, explain, first_accident
 from whynan.findings import Experiment, Finding, serial
 from whynan.guard import symptoms
 from whynan.guard.pipeline import Stage, name_the_stage
-from whynan.guard.playback import Failure
 from whynan.guard.ranks import Ranks
-from whynan.guard.replay import Replay
-from whynan.guard.sandbox import NeedsOtherRanks
+from whynan.guard.replaying.playback import Failure
+from whynan.guard.replaying.replay import Replay
+from whynan.guard.replaying.sandbox import NeedsOtherRanks
 from whynan.tracing.names import Names
 from whynan.tracing.trail import Origin
 

@@ -13,7 +13,7 @@ from torch import nn
 from whynan.diagnosis.experiments import CannotRun
 from whynan.errors import WhynanError
 from whynan.findings import Finding
-from whynan.guard.replay import Replay
+from whynan.guard.replaying.replay import Replay
 from whynan.tracing.names import unwrapped
 
 if TYPE_CHECKING:

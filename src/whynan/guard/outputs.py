@@ -15,7 +15,7 @@ from whynan.findings import Finding
 from whynan.guard.context import Context
 from whynan.guard.gauges import Gauge
 from whynan.guard.inquiry import Inquiry
-from whynan.guard.recording import CallEntry, Held, Recording, leaves
+from whynan.guard.replaying.recording import CallEntry, Held, Recording, leaves
 from whynan.numerics import Census, aside, census, floats, readable, tensors_in
 
 _MOST_WAITING = 32

@@ -17,7 +17,7 @@ from whynan.diagnosis.explain import explain
 from whynan.guard.context import Context
 from whynan.guard.discards import settle_discarded
 from whynan.guard.pipeline import NO_REPLAY, Handover, Stage, extremes
-from whynan.guard.recording import CallEntry
+from whynan.guard.replaying.recording import CallEntry
 from whynan.guard.settling import Settling
 from whynan.guard.state import StateChecks, state_of
 from whynan.guard.step import GradientStamp, Loss, trained_leaves

@@ -10,7 +10,7 @@ from torch import nn
 from whynan.diagnosis.experiments import CannotRun
 from whynan.diagnosis.explain import Diagnosis
 from whynan.findings import Experiment, Finding, serial
-from whynan.guard.filing import Filing
+from whynan.guard.incidents.filing import Filing
 from whynan.guard.inquiry import Inquiry
 from whynan.guard.journal import Journal
 from whynan.guard.mending import Mender, can_be_mended
@@ -83,7 +83,7 @@ class Response:
             return None
         self._journal.ranges = plan.report.ranges
         figures = plan.report.measurements
-        diagnosis.finding.evidence["plan"] = {name: figures[name] for name in _PLAN_FIGURES if name in figures}
+        diagnosis.finding.evidence |= {f"plan_{name}": figures[name] for name in _PLAN_FIGURES if name in figures}
         return plan
 
     def _apply_everywhere(self, ranks: Ranks, plan: Plan | None) -> bool:

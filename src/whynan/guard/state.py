@@ -15,7 +15,7 @@ from whynan.diagnosis.explain import Diagnosis
 from whynan.guard import symptoms
 from whynan.guard.context import Context
 from whynan.guard.gauges import Gauge
-from whynan.guard.sandbox import own_part
+from whynan.guard.replaying.sandbox import own_part
 from whynan.guard.update import optimizer_state
 from whynan.numerics import Census, aside, census, is_finite
 from whynan.tracing.sites import Site

@@ -43,7 +43,7 @@ class Children:
     def __init__(self, orders: Orders, script: Script, attendance: Attendance) -> None:
         self._orders, self._script = orders, script
         self._cleanup = ExitStack()
-        self._pid = os.getpid()
+        self._owns_mailbox = False
         _inherited.append(attendance)
 
     @contextmanager
@@ -62,8 +62,6 @@ class Children:
         return [
             Letter(Report.from_dict(letter["report"]), letter["used_plan"], letter["problem"]) for letter in letters
         ]
-
-    _owns_mailbox = False
 
     def _orders_for_child(self) -> Orders:
         if self._orders.mailbox is None:

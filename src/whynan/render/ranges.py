@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from whynan.findings import LayerRange
 from whynan.render import words
+from whynan.render.limits import LIMITS
 
 _ROWS = 6
-_LARGEST = {"float16": 65504.0, "float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
+_LARGEST = {dtype: largest for dtype, (_, largest) in LIMITS.items() if largest < 1e38}  # the rest never run out
 
 
 def range_table(ranges: list[LayerRange]) -> list[str]:

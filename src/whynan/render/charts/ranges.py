@@ -12,15 +12,8 @@ from whynan.findings import LayerRange
 from whynan.render import words
 from whynan.render.charts.downsample import clusters, extremes
 from whynan.render.charts.figure import Chart, Spec, axis, label, layout, strip
+from whynan.render.limits import LIMITS
 
-# The smallest normal and the largest finite value.
-LIMITS = {
-    "float8_e4m3fn": (2.0**-6, 448.0),
-    "float8_e5m2": (2.0**-14, 57344.0),
-    "float16": (2.0**-14, 65504.0),
-    "bfloat16": (2.0**-126, (2 - 2.0**-7) * 2.0**127),
-    "float32": (2.0**-126, (2 - 2.0**-23) * 2.0**127),
-}
 # A limit further than this from both the data and 1 would flatten the chart.
 _REACH = 1e6
 _LISTED_LAYERS = 8

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from whynan.findings import Finding, Fix
-from whynan.guard.incident import Archive
+from whynan.guard.incidents.folder import Archive
 from whynan.guard.inquiry import Inquiry
 from whynan.guard.journal import Journal
 from whynan.guard.options import Options

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from whynan import internals
 from whynan.diagnosis.case import Harm, HarmKind
 from whynan.diagnosis.experiments import CannotRun, Change
-from whynan.guard import ambient, variation
-from whynan.guard.recording import (
+from whynan.guard.replaying import ambient, variation
+from whynan.guard.replaying.recording import (
     DISCARDED,
     BackwardEntry,
     CallEntry,
@@ -27,13 +27,13 @@ from whynan.guard.recording import (
     leaves,
     mapped,
 )
-from whynan.guard.sandbox import Sandbox, precision_of
+from whynan.guard.replaying.sandbox import Sandbox, precision_of
 from whynan.numerics import HALF, aside, census, is_borrowed, is_finite, tensors_in
 from whynan.tracing.tracer import Tracer
 from whynan.tracing.trail import Trail, blame_order
 
 if TYPE_CHECKING:
-    from whynan.guard.replay import Replay
+    from whynan.guard.replaying.replay import Replay
 
 
 @dataclass

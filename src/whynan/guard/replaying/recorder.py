@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from whynan import internals
-from whynan.guard import ambient
-from whynan.guard.recording import (
+from whynan.guard.replaying import ambient
+from whynan.guard.replaying.recording import (
     DISCARDED,
     BackwardEntry,
     CallEntry,
@@ -21,7 +21,7 @@ from whynan.guard.recording import (
     Recording,
     mapped,
 )
-from whynan.guard.references import References, from_outside
+from whynan.guard.replaying.references import References, from_outside
 from whynan.numerics import HALF, tensors_in
 from whynan.tracing import custom
 from whynan.tracing.invocation import Invocation

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from whynan.diagnosis.experiments import CannotRun, Change
-from whynan.guard import variation
-from whynan.guard.playback import Failure, Playback
-from whynan.guard.recording import (
+from whynan.guard.replaying import variation
+from whynan.guard.replaying.playback import Failure, Playback
+from whynan.guard.replaying.recording import (
     CallEntry,
     Held,
     Recording,
     leaves,
 )
-from whynan.guard.sandbox import Sandbox, can_run_backward, is_sharded
+from whynan.guard.replaying.sandbox import Sandbox, can_run_backward, is_sharded
 from whynan.numerics import HALF
 from whynan.tracing.trail import Trail
 

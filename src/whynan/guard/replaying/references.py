@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from whynan import internals
-from whynan.guard.recording import CallEntry, Entry, Held, Inner, Recording, Result, mapped
+from whynan.guard.replaying.recording import CallEntry, Entry, Held, Inner, Recording, Result, mapped
 from whynan.numerics import address, aside, tensors_in
 
 _UNCHANGING = (int, float, bool, str, bytes, type(None), slice, range, type(...), enum.Enum, nn.Module, torch.Size)

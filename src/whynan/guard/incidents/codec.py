@@ -12,8 +12,8 @@ from torch import nn
 from whynan import internals
 from whynan.errors import InputError
 from whynan.findings import Source, serial
-from whynan.guard.ambient import Randomness
-from whynan.guard.recording import DISCARDED, BackwardEntry, CallEntry, Entry, Held, Inner, OpEntry, Result
+from whynan.guard.replaying.ambient import Randomness
+from whynan.guard.replaying.recording import DISCARDED, BackwardEntry, CallEntry, Entry, Held, Inner, OpEntry, Result
 from whynan.tracing.names import tidy, unwrapped
 from whynan.tracing.sites import Site
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from whynan.guard.ambient import Randomness
+from whynan.guard.replaying.ambient import Randomness
 from whynan.tracing.sites import Site
 
 

@@ -18,9 +18,9 @@ from whynan.diagnosis.case import Setting
 from whynan.errors import InputError
 from whynan.files import PARTIAL_SUFFIX, new_folder
 from whynan.findings import Finding, Report, serial
-from whynan.guard import codec
-from whynan.guard.blueprint import SavedModel, blueprint
-from whynan.guard.replay import Replay
+from whynan.guard.incidents import codec
+from whynan.guard.incidents.blueprint import SavedModel, blueprint
+from whynan.guard.replaying.replay import Replay
 from whynan.tracing.names import holders, tidy, unwrapped
 
 if TYPE_CHECKING:

@@ -12,23 +12,31 @@ from torch import nn
 from whynan.diagnosis.case import Setting
 from whynan.errors import InputError
 from whynan.findings import Finding, Report, serial
-from whynan.guard import codec, incident
-from whynan.guard.blueprint import SavedModel
-from whynan.guard.incident import Manifest
+from whynan.guard.incidents import codec
+from whynan.guard.incidents.blueprint import SavedModel
+from whynan.guard.incidents.folder import (
+    BATCH,
+    WEIGHTS,
+    Manifest,
+    read_json,
+    read_manifest,
+    read_tensors,
+    tensor_places,
+)
 from whynan.guard.inquiry import Inquiry
 from whynan.guard.ranks import Ranks
-from whynan.guard.recording import Recording
-from whynan.guard.replay import Replay
+from whynan.guard.replaying.recording import Recording
+from whynan.guard.replaying.replay import Replay
 from whynan.tracing.names import Names, tidy
 
 
 def replay_incident(folder: Path, build: Callable[[Sequence[SavedModel]], Sequence[nn.Module]]) -> Report:
     """`build` returns the saved models, with any weights. Raises `InputError` for an incident that cannot be used."""
-    manifest = incident.read_manifest(folder)
-    saved = Report.from_dict(incident.read_json(folder / "report.json"))
-    if manifest.incomplete and not (manifest.entries and (folder / incident.WEIGHTS).exists()):
+    manifest = read_manifest(folder)
+    saved = Report.from_dict(read_json(folder / "report.json"))
+    if manifest.incomplete and not (manifest.entries and (folder / WEIGHTS).exists()):
         raise InputError(f"{folder} holds a report and no step to replay: {manifest.incomplete}")
-    batch, weights = (incident.read_tensors(folder / name) for name in (incident.BATCH, incident.WEIGHTS))
+    batch, weights = (read_tensors(folder / name) for name in (BATCH, WEIGHTS))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     models = build(manifest.models)
     named = [_restore(model, manifest.models[n], _of_model(weights, n), device) for n, model in enumerate(models)]
@@ -82,7 +90,7 @@ def _restore(
     model: nn.Module, saved: SavedModel, weights: Mapping[str, torch.Tensor], device: torch.device
 ) -> dict[str, torch.Tensor]:
     """Give `model` the saved tensors, dtypes included, and return its own by name."""
-    own = {name: getattr(module, attribute) for name, (module, attribute) in incident.tensor_places(model).items()}
+    own = {name: getattr(module, attribute) for name, (module, attribute) in tensor_places(model).items()}
     filled = {id(own[name]) for name in weights.keys() & own.keys()}
     unmatched = sorted(weights.keys() - own.keys()) or [name for name, t in own.items() if id(t) not in filled]
     if unmatched:

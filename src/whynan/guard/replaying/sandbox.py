@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from whynan import internals
 from whynan.diagnosis.experiments import CannotRun
-from whynan.guard import ambient
-from whynan.guard.recording import BackwardEntry, Recording
+from whynan.guard.replaying import ambient
+from whynan.guard.replaying.recording import BackwardEntry, Recording
 from whynan.numerics import HALF, address, tensors_in
 from whynan.tracing.invocation import Invocation
 from whynan.tracing.ops import Role, described, involves_other_ranks

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from whynan import internals
 from whynan.diagnosis.experiments import CannotRun, Change, Pointless
-from whynan.guard import ambient
-from whynan.guard.recording import Entry, Held, Recording, leaves, mapped
+from whynan.guard.replaying import ambient
+from whynan.guard.replaying.recording import Entry, Held, Recording, leaves, mapped
 from whynan.numerics import HALF, tensors_in
 
 

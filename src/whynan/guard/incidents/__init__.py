@@ -1,0 +1,1 @@
+"""A failing step as a folder on disk."""

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import whynan
-from tests.training import Net, batch, line_of, outcomes, train_step, unlabelled
+from tests.training import Net, batch, identical, line_of, outcomes, snapshot, train_step, unlabelled
 
 GUARDS = {"trace": lambda *_: whynan.trace(), "watch": lambda *parts: whynan.watch(*parts, out=None)}
 guards = pytest.mark.parametrize("guard", GUARDS.values(), ids=GUARDS)
@@ -262,3 +262,50 @@ def test_an_optimizer_that_steps_inside_backward_is_blamed_for_what_it_spoils(gu
             model(torch.randint(50, (4,))).float().square().mean().backward()
     finding = raised.value.report.findings[0]
     assert (finding.cause, finding.phase) == ("half_optimizer", "optimizer")
+
+
+def test_weights_of_equal_sizes_and_other_shapes_are_all_checked():
+    for shape in [(4,), (2, 2)]:
+        model = nn.ParameterList([torch.ones(shape), torch.ones(4)])
+        optimizer = torch.optim.SGD(model.parameters())
+        with pytest.raises(whynan.NumericalError) as raised, whynan.watch(model, optimizer, out=None):
+            (model[0].sum() + (model[1] * 0).sqrt().sum()).backward()
+            optimizer.step()
+        assert not raised.value.report.unseen
+
+
+OPTIMIZERS = ["Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"]
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_every_optimizer_is_traced_quietly_and_changes_no_bit(name, foreach):
+    def train():
+        torch.manual_seed(0)
+        model = Net(gate=torch.relu)
+        optimizer = getattr(torch.optim, name)(model.parameters(), foreach=foreach)
+        for _ in range(7):
+            train_step(model, optimizer, *batch(rows=1))
+        return snapshot(model, optimizer)
+
+    with whynan.trace() as traced:
+        weights = train()
+    assert (traced.report.status, traced.report.findings) == ("healthy", [])
+    assert identical(weights, train())
+
+
+def test_a_bad_microbatch_that_no_update_follows_is_skipped_too():
+    model = Net()
+    with whynan.watch(model, torch.optim.SGD(model.parameters()), on_failure="skip", out=None) as watch:
+        x, y = unlabelled()
+        nn.functional.cross_entropy(model(x), y).backward()
+    assert [(finding.severity, finding.cause) for finding in watch.report.findings] == [("warning", "empty_reduction")]
+
+
+def test_skipping_stops_at_its_limit_when_the_scaler_skips_too():
+    model, scaler = Net(gate=lambda h: h + (h * 0).sqrt()), torch.amp.GradScaler("cpu", init_scale=1024)
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(whynan.NumericalError) as raised, whynan.watch(model, optimizer, scaler, "skip", None):
+        for _ in range(12):
+            train_step(model, optimizer, *batch(), scaler, torch.float16)
+    assert "10 steps in a row" in raised.value.report.errors[0].summary

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from whynan.cli import models
-from whynan.cli.output import HtmlOption, JsonOption, Output
+from whynan.cli.options import HtmlOption, JsonOption
+from whynan.cli.reporting import Output
 
 _DTYPES = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 

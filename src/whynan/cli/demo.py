@@ -7,7 +7,8 @@ import sys
 
 import typer
 
-from whynan.cli.output import HtmlOption, JsonOption, Output
+from whynan.cli.options import HtmlOption, JsonOption
+from whynan.cli.reporting import Output
 
 
 def demo(json: JsonOption = None, html: HtmlOption = None) -> None:

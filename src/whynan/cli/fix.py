@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from whynan.cli import models
-from whynan.cli.output import HtmlOption, JsonOption, Output, writable_file
+from whynan.cli.options import HtmlOption, JsonOption
+from whynan.cli.reporting import Output, writable_file
 from whynan.errors import InputError
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from whynan.cli.output import EXIT_STATUS, Output
+from whynan.cli.reporting import EXIT_STATUS, Output
 from whynan.errors import InputError
 
 if TYPE_CHECKING:

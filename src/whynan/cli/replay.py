@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from whynan.cli.output import HtmlOption, JsonOption, Output
+from whynan.cli.options import HtmlOption, JsonOption
+from whynan.cli.reporting import Output
 from whynan.errors import InputError
 
 if TYPE_CHECKING:

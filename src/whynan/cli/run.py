@@ -10,7 +10,8 @@ from typing import Annotated
 
 import typer
 
-from whynan.cli.output import EXIT_STATUS, HtmlOption, JsonOption, Output
+from whynan.cli.options import HtmlOption, JsonOption
+from whynan.cli.reporting import EXIT_STATUS, Output
 from whynan.errors import InputError
 
 # Everything from the script's name on is the script's.

@@ -101,7 +101,7 @@ def _trials(diagnosis: Diagnosis, setting: Setting, low: torch.dtype | None) -> 
             yield _Trial(name, Change(factor, precision), f"Train in {name}" * by_precision)
     if finding.samples:
         rows = phrases.samples(finding.samples)
-        advice = f"Leave out {rows} of this batch" * (finding.cause != "divergence")
+        advice = f"Leave out {rows} of this batch" * (finding.cause not in ("divergence", "loss_scale"))
         yield _Trial(f"without {rows}", Change(factor, without_samples=tuple(finding.samples)), advice)
 
 

@@ -30,7 +30,9 @@ class Diagnosis:
 
 def explain(trail: Trail, harm: Harm, setting: Setting, names: Names) -> Diagnosis:
     origin = first_accident(trail.origin)
-    case = Case(origin, _phase(origin, harm), harm, setting)
+    # logsumexp of nothing but -inf is rightly -inf: only its gradient fails.
+    in_gradient = trail.origin.birth == "saved" and origin.birth == "mask_used" and not origin.census.nan
+    case = Case(origin, "backward" if in_gradient and origin.facts.masked_rows else _phase(origin, harm), harm, setting)
     verdict = rules.judge(case)
     census = origin.census
     evidence = {

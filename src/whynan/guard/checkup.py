@@ -16,7 +16,7 @@ from whynan.guard.inquiry import Inquiry
 from whynan.guard.outputs import Outputs
 from whynan.guard.overflows import Overflows
 from whynan.guard.ranks import STEP_PATIENCE
-from whynan.guard.signs import Look, Signs, read_signs
+from whynan.guard.signs import ONLY_GRADIENTS, Look, Signs, read_signs
 from whynan.guard.state import StateChecks
 from whynan.guard.step import Outcome
 from whynan.guard.update import Update, setting_of
@@ -94,7 +94,7 @@ class Checkup:
             return repeated
         inquiry = self._inquiry(update, signs.harm)
         if not explained:
-            local = self._unless_harmless(inquiry.by_replay(inquiry.setting.unscaling), signs.harm)
+            local = self._unless_harmless(self._replayed(inquiry, pattern == (ONLY_GRADIENTS, False)), signs.harm)
             if local is not None and local.origin is not None and local.origin.birth in ("imported", "unseen"):
                 local = self._outputs.behind_step(inquiry) or local
         handover = next((handover for handover in context.step.handovers if handover.spoiled_here), None)
@@ -106,6 +106,14 @@ class Checkup:
         elif finding is not None:
             self._repeats = _Repeats(finding, pattern)
         return finding
+
+    def _replayed(self, inquiry: Inquiry, only_gradients: bool) -> Diagnosis | None:
+        """Without a dynamic scale first. If that passes, the scale is the fault, as nothing skips this step."""
+        unscaling = inquiry.setting.unscaling
+        local = inquiry.by_replay(unscaling)
+        if only_gradients and not self._context.ranks.any(inquiry.failure is not None or unscaling == 1):
+            return inquiry.by_replay()
+        return local
 
     def _unless_harmless(self, local: Diagnosis | None, harm: Harm | None) -> Diagnosis | None:
         if local is None or harm is None:
@@ -155,6 +163,7 @@ class Checkup:
         elif local is not None:
             local.finding.summary += f" The loss scale has stopped falling; {overflows.streak} skipped in a row."
         decision.finding = context.respond(inquiry, local, spoiled=False)
+        overflows.at_fault = decision.finding is not None and context.options.on_failure != "continue"
 
     def _keep_for_later(self, signs: Signs) -> None:
         """Explain a bad gradient while it can be replayed, in case the program goes on to apply it by hand."""

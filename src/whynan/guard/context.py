@@ -14,6 +14,7 @@ from torch import nn
 from whynan import internals
 from whynan.diagnosis.case import Harm, Setting
 from whynan.diagnosis.explain import Diagnosis, explain
+from whynan.diagnosis.rules.divergence import growth
 from whynan.findings import Finding, Report
 from whynan.guard import notes
 from whynan.guard.forecast.peaks import Peaks
@@ -65,6 +66,7 @@ class Context:
         self.ruined = False  # under `continue`, the state is spoiled and every later step would fail
         self.stopped: BaseException | None = None
         self.curves: dict[int, deque[Point]] = {}
+        self.input_sizes: deque[tuple[int, int]] = deque(maxlen=2 * _CURVE_LENGTH)  # each step with its bytes
         self._last_curve = 0
         self._stop, self._on_fault = stop, on_fault
 
@@ -103,13 +105,21 @@ class Context:
         optimizer = self.optimizer() or self.unseen_optimizer()
         return Setting(
             step=max(self.journal.ledger.attempted - steps_ago, 0),
-            losses=[point.loss for point in self.curve() if point.loss is not None and math.isfinite(point.loss)],
+            losses=self._losses(),
             loss_scale=self.step.loss_scale(),
             dynamic_scale=self.step.scaling.dynamic,
             optimizer=None if optimizer is None else type(optimizer).__name__,
             learning_rate=setting_of(optimizer, "lr"),
             eps=setting_of(optimizer, "eps"),
         )
+
+    def _losses(self) -> list[float]:
+        """The latest finite ones. None, if they have grown only as the batch has, which a summed loss does."""
+        sizes = dict(self.input_sizes)
+        points = [(p.loss, sizes.get(p.step)) for p in self.curve() if p.loss is not None and math.isfinite(p.loss)]
+        losses = [loss for loss, _ in points]
+        per_size = [loss * (points[0][1] or 1) / size for loss, size in points if size]
+        return [] if len(per_size) == len(losses) and growth(losses) and not growth(per_size) else losses
 
     def inquiry(
         self,

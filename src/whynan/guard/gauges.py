@@ -109,4 +109,7 @@ def _short_vectors_joined(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Ten
         flags = [tensor.ndim == 1 and size <= _SHORT for tensor, size in zip(tensors, sizes, strict=True)]
         _layouts[sizes] = flags, [not flag for flag in flags]
     short, rest = _layouts[sizes]
-    return [*compress(tensors, rest), torch.cat([*compress(tensors, short)])] if any(short) else tensors
+    try:
+        return [*compress(tensors, rest), torch.cat([*compress(tensors, short)])] if any(short) else tensors
+    except RuntimeError:  # these have the same sizes as others, and other shapes
+        return tensors

@@ -125,6 +125,10 @@ class Inquiry:
             diagnosis.finding.experiments.append(Experiment("same step again", "not_run", _BORN_EARLIER))
         else:
             prove(diagnosis, self.replay, self.setting, self.replay.low_precision)
+        finding = diagnosis.finding
+        passed = finding.experiments == [Experiment("same step again", "cured")]
+        if passed and finding.cause == "unknown" and finding.phase != "data" and not self.replay.gaps:
+            symptoms.not_again(finding)
 
     def _starts_after(self, origin: Origin) -> bool:
         """Whether a replay is handed the bad value ready-made, so that no change of precision could cure it."""

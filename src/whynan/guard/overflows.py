@@ -13,6 +13,7 @@ class Overflows:
 
     def __init__(self) -> None:
         self.streak = 0
+        self.at_fault = False  # the last look in this streak found a harm, so each further step counts towards a stop
         self._at_this_scale = 0
         self._scale: float | None = None
         self._just_grew = False
@@ -22,12 +23,12 @@ class Overflows:
         self._just_grew = self._scale is not None and scale > self._scale
         self.streak = self.streak + 1 if overflowed else 0
         self._at_this_scale = (self._at_this_scale if scale == self._scale else 0) + 1 if overflowed else 0
-        self._scale = scale
+        self._scale, self.at_fault = scale, self.at_fault and overflowed
         self._credit = min(self._credit + _CREDIT_PER_STEP, _CREDIT)
 
     def deserves_a_look(self) -> bool:
         if self.streak > 1:
-            return self.streak.bit_count() == 1
+            return self.at_fault or self.streak.bit_count() == 1
         if self._just_grew or self._credit < 1:
             return False
         self._credit -= 1

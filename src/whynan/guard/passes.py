@@ -224,11 +224,11 @@ class Passes:
             if context.must_stop(context.respond(inquiry, local, spoiled=True, ruins=False)):
                 context.halt()
 
-    def before_load(self, owner: Any) -> dict[int, Census]:
+    def before_load(self, owner: Any) -> dict[int, Census | None]:
         self._settling.read_outputs()
         return self._state.before_load(owner)
 
-    def after_load(self, owner: Any, before: dict[int, Census], site: Site) -> None:
+    def after_load(self, owner: Any, before: dict[int, Census | None], site: Site) -> None:
         self._state.after_load(owner, before, site)
         self._context.step.has_buffers = self._context.step.begun
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from torch import nn
 
 from whynan.diagnosis.experiments import CannotRun
 from whynan.diagnosis.explain import Diagnosis
-from whynan.findings import Experiment, Finding, serial
+from whynan.findings import Experiment, Finding, Severity, serial
 from whynan.guard.incidents.filing import Filing
 from whynan.guard.inquiry import Inquiry
 from whynan.guard.journal import Journal
@@ -25,12 +26,22 @@ _PLAN_FIGURES = ("relative_error", "gradient_error", "headroom")
 _QUICK_REPLAY = 20.0  # seconds; a plan costs several replays, so a slower step gets one only when asked
 
 
+@dataclass
+class _Output:
+    """NaN from a call without gradients. If the same step then fails on it, the two are one failure."""
+
+    entry: Finding
+    step: int
+    severity_before: Severity
+
+
 class Response:
     def __init__(self, options: Options, journal: Journal, models: Callable[[], Sequence[nn.Module]]) -> None:
         self.mender = Mender()
         self.skips = Skips(options.max_skips)
         self._options, self._journal, self._models = options, journal, models
         self._filing = Filing(options, journal, models)
+        self._last_output: _Output | None = None
 
     def respond(
         self, inquiry: Inquiry, local: Diagnosis | None, *, spoiled: bool, may_stop: bool = True
@@ -52,7 +63,7 @@ class Response:
         if inquiry.ranks.several and not repeat:
             finding = self._as_its_rank_has_it(inquiry.ranks, finding, mine)
 
-        entry = self._enter(finding, has_plan=bool(plan))
+        entry = self._enter(finding, has_plan=bool(plan), in_step=may_stop)
         if (entry.severity == "warning" or policy == "continue") and not repeat and not inquiry.ranks.rank:
             self._journal.tell(entry)
         return entry
@@ -82,6 +93,8 @@ class Response:
                 diagnosis.finding.summary += f" There is no verified repair: {str(reason).rstrip('.')}."
             return None
         self._journal.ranges = plan.report.ranges
+        for caveat in plan.report.findings:
+            diagnosis.finding.summary += f" With the plan: {caveat.summary}" * (caveat.severity == "warning")
         figures = plan.report.measurements
         diagnosis.finding.evidence |= {f"plan_{name}": figures[name] for name in _PLAN_FIGURES if name in figures}
         return plan
@@ -100,8 +113,16 @@ class Response:
         data, self._journal.incident = next(filter(None, shared), [serial.encode(finding), None])
         return serial.decode(Finding, data, "finding")
 
-    def _enter(self, finding: Finding, *, has_plan: bool) -> Finding:
+    def _enter(self, finding: Finding, *, has_plan: bool, in_step: bool) -> Finding:
+        known, step = self._journal.known(finding), self._journal.ledger.attempted
+        output, self._last_output = self._last_output, None
+        if in_step and output is not None and output.entry is known and output.step == step:
+            output.entry.severity = output.severity_before
+            output.entry.count -= 1
+        severity_before = known.severity if known else "warning"
         entry = self._journal.add(finding, tell=False)
+        if not in_step:
+            self._last_output = _Output(entry, step, severity_before)
         if has_plan and entry is not finding:  # the new plan takes the place of the last
             entry.fixes = [*finding.fixes[:1], *(fix for fix in entry.fixes if not fix.command)]
         if finding.severity == "error":

@@ -68,8 +68,8 @@ class Settling:
         self._nothing_applied()
         loss = context.step.bad_loss
         if loss is not None and not loss.routine:
-            inquiry = context.inquiry(loss.harm, alone=True)
-            context.respond(inquiry, context.step.found or inquiry.by_replay(), spoiled=True)
+            inquiry, skips = context.inquiry(loss.harm, alone=True), context.options.on_failure == "skip"
+            context.respond(inquiry, context.step.found or inquiry.by_replay(), spoiled=not skips)
         elif self.state_now(look_closely=True, may_raise=False) and not context.optimizers:
             self._unapplied_gradient()
 

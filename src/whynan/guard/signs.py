@@ -18,6 +18,8 @@ from whynan.numerics import aside, census, is_finite
 from whynan.tracing.sites import Site
 from whynan.tracing.trail import Trail, blame_order
 
+ONLY_GRADIENTS = 2  # the `pattern` of a harm with bad gradients and finite buffers
+
 
 class Look(enum.IntEnum):
     """How non-finite gradients that the framework will skip look to the live tracer. Among ranks the highest wins."""

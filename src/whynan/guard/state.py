@@ -23,7 +23,7 @@ from whynan.tracing.sites import Site
 # A tensor's kind, the parameter or buffer that names it, and its values.
 Piece = tuple[HarmKind, torch.Tensor, torch.Tensor]
 STATE_EVERY = 100
-_CHANGED = "was changed between steps"
+_CHANGED = "turned non-finite outside any update, between steps or in a forward pass"
 _UPDATED = "was changed by an update that whynan cannot see"
 
 
@@ -90,17 +90,19 @@ class StateChecks:
                 tracer.adopt(values, "unseen" if counted.nan else "constant", harm.kind)
         return accepted
 
-    def before_load(self, owner: Any) -> dict[int, Census]:
-        """What is non-finite already, by position in the model's state."""
-        tracer, before = self._context.tracer, {}
+    def before_load(self, owner: Any) -> dict[int, Census | None]:
+        """What is non-finite already, by position in the model's state; None for a buffer that was never filled."""
+        tracer = self._context.tracer
+        before: dict[int, Census | None] = {}
         with aside():
-            for number, (_, _, values) in enumerate(state_of(owner) if isinstance(owner, nn.Module) else ()):
-                trail = tracer.trail_of(values) if tracer else None
-                if not is_finite(values) and not (trail and trail.origin.birth == "unwritten"):
+            for number, (kind, _, values) in enumerate(state_of(owner) if isinstance(owner, nn.Module) else ()):
+                if tracer and tracer.is_unfilled(values):
+                    before |= {number: None} if kind == "buffer" else {}
+                elif not is_finite(values):
                     before[number] = census(values)
         return before
 
-    def after_load(self, owner: Any, before: dict[int, Census], site: Site) -> None:
+    def after_load(self, owner: Any, before: dict[int, Census | None], site: Site) -> None:
         """Note what was loaded non-finite. It is reported when it is next used, as the program may yet mend it."""
         tracer = self._context.tracer
         with aside():
@@ -108,13 +110,15 @@ class StateChecks:
                 if is_finite(values):
                     continue
                 counted, earlier = census(values), before.get(number, Census(0))
-                as_before = earlier.bad and (earlier.nan if counted.nan else kind == "buffer" or earlier == counted)
+                same = earlier and (earlier.nan if counted.nan else kind == "buffer" or earlier == counted)
+                as_before = earlier and earlier.bad and same
                 is_mask = counted.is_mask and kind != "optimizer state"
                 is_sentinel = kind == "buffer" and counted.positive_inf == counted.size
                 deliberate = as_before or (kind == "buffer" and (is_mask or is_sentinel))
                 if tracer:
                     tracer.adopt(values, "constant" if deliberate else "loaded", "load_state_dict")
-                if deliberate or is_mask:  # a weight of -inf may be a mask, and is reported only if it does harm
+                # A weight's -inf may be a mask, and a queue's NaN its unused rows: each is reported if it does harm.
+                if deliberate or is_mask or earlier is None:
                     self._context.inventory.tolerate(values)
                 else:
                     self._loaded.append(_Loaded(kind, weakref.ref(name), weakref.ref(values), site))

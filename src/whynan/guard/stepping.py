@@ -114,6 +114,7 @@ class Stepping:
         points = context.curve()
         if outcome.applied or (decision.finding is None and not self._dropping):
             points.append(outcome.point)
+            context.input_sizes.append((outcome.point.step, context.recorder.input_bytes))
         if not context.ruined:
             self._warn_early(outcome.point.step, points)
         self._decision, context.step = None, Step()

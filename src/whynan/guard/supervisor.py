@@ -147,7 +147,9 @@ class Supervisor:
                 context.curve().clear()
             context.optimizers.add(optimizer)
             self._state.leaves = []
-            weights = [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
+            met = {id(p) for model in context.inventory.models for p in nn.Module.parameters(model)}
+            groups = getattr(optimizer, "param_groups", ())
+            weights = [p for group in groups for p in group["params"] if id(p) not in met or not context.step.begun]
             self._state.at_first_sight([*(("parameter", p, p) for p in weights), *state_of(optimizer)])
             warning = half_state(optimizer)
             if warning is not None:

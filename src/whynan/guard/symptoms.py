@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 
 import torch
 
 from whynan.diagnosis.case import Case, Harm, Setting
 from whynan.diagnosis.explain import RERUN_TRACED, locate
-from whynan.diagnosis.rules import divergence, half_optimizer
+from whynan.diagnosis.rules import divergence, half_optimizer, unknown
 from whynan.findings import Cause, Experiment, Finding, Fix, Phase
 from whynan.findings.phrases import figure
 from whynan.numerics import dtype_name
@@ -16,6 +17,8 @@ from whynan.tracing.sites import Site
 from whynan.tracing.trail import Origin
 
 _PHASES: dict[str, Phase] = {"loss": "forward", "output": "forward", "buffer": "forward", "gradient": "backward"}
+_PASSES = "with the same inputs and random numbers, passes. Suspect a race, a kernel or the hardware."
+_OUT_OF_SERVICE = 'If it recurs on one device, take that out of service. on_failure="skip" rides over single cases.'
 
 
 def _finding(cause: Cause, summary: str, harm: Harm, phase: Phase | None, step: int, *fixes: str) -> Finding:
@@ -34,7 +37,10 @@ def poisoned(harm: Harm, step: int, how: str) -> Finding:
 def spoiled_by_update(harm: Harm, setting: Setting, *, checked: bool = True) -> Finding:
     """State that an update left non-finite. It cannot be run again. `checked` means that its gradients were finite."""
     origin = Origin("unseen", "update", "update", harm.dtype, harm.census, harm.site or Site([], None), 0, "optimizer")
-    verdict = half_optimizer.judge(Case(origin, "optimizer", harm, setting)) if checked or setting.eps else None
+    case = Case(origin, "optimizer", harm, setting)
+    verdict = half_optimizer.judge(case) if checked or setting.eps else None
+    if not math.isfinite(setting.learning_rate or 0):
+        verdict = unknown.judge(case)
     said = f"The update has already spoiled the {harm}, although its gradients were finite."
     if not checked:
         said = f"The {harm} turned non-finite in or after an update that whynan cannot see."
@@ -64,11 +70,15 @@ def not_reproduced(harm: Harm, step: int, gaps: Collection[str], compiled: bool)
         finding = _finding("transient", summary, harm, _PHASES.get(harm.kind), step, fix)
         finding.evidence["compiled"] = True
     else:
-        summary = f"{said} with the same inputs and random numbers, passes. Suspect a race, a kernel or the hardware."
-        fix = 'If it recurs on one device, take that out of service. on_failure="skip" rides over single cases.'
-        finding = _finding("transient", summary, harm, _PHASES.get(harm.kind), step, fix)
+        finding = _finding("transient", f"{said} {_PASSES}", harm, _PHASES.get(harm.kind), step, _OUT_OF_SERVICE)
     finding.experiments.append(Experiment("same step again", "cured"))
     return finding
+
+
+def not_again(finding: Finding) -> None:
+    """A value that the tracer could not account for, in a step that then passed a faithful replay."""
+    finding.cause, finding.fixes = "transient", [Fix(_OUT_OF_SERVICE)]
+    finding.summary += f" The same step, run again {_PASSES}"
 
 
 def not_replayable(harm: Harm, step: int, reason: str) -> Finding:

@@ -34,7 +34,7 @@ def examine(call: Invocation, index: int, where: torch.Tensor, history: History,
     else:
         _examine_whole(facts, call, index, where, output.dtype)
 
-    divisor = next(tensors_in(call.arguments.get(_DIVISORS.get(call.op.name, ""))), None)
+    divisor = next(tensors_in(_divisor(call)), None)
     if divisor is not None and not dense and divisor.layout == torch.strided and not divisor.is_nested:
         facts.divides_by_zero = bool((divisor == 0).any())
     suspects = [divisor] if divisor is not None else [tensor for _, tensor in call.operands()]
@@ -43,9 +43,7 @@ def examine(call: Invocation, index: int, where: torch.Tensor, history: History,
     facts.takes_probability = any(record.op.name in ("_softmax", "sigmoid") for record in behind)
     if facts.divides_by_zero:
         facts.divides_by_masked_sum = any(record.hid_mask for record in behind)
-        facts.divides_by_count = _divides_summed_loss(call, history) or _is_count(
-            call.arguments.get("other") if divisor is None else divisor, behind
-        )
+        facts.divides_by_count = _divides_summed_loss(call, history) or _is_count(_divisor(call), behind)
     return facts
 
 
@@ -89,7 +87,7 @@ def _examine_pointwise(facts: Facts, call: Invocation, index: int, where: torch.
         facts.divides_by_zero = bool((picked[divisor] == 0).any())
     elif divisor is not None:
         # A divisor that the op overwrote was zero: `reciprocal_` and `rsqrt_` fail in no other ordinary way.
-        facts.divides_by_zero = divisor == "self" or call.arguments[divisor] in (0, [0])
+        facts.divides_by_zero = divisor == "self" or _is_zero(_divisor(call))
     again = call.rerun(at_failures, torch.float64)
     if index < len(again) and again[index] is not None:
         facts.exact = _largest(again[index])
@@ -106,6 +104,17 @@ def _examine_whole(facts: Facts, call: Invocation, index: int, where: torch.Tens
             facts.exact = _largest(again[index][where])
             if math.isfinite(facts.exact):
                 return
+
+
+def _divisor(call: Invocation) -> Any:
+    """The tensor or the number that the op divides by, if it does. A foreach op has names of its own for a number."""
+    names = (_DIVISORS[call.op.name], "scalar", "scalars") if call.op.name in _DIVISORS else ()
+    value = next((call.arguments[name] for name in names if name in call.arguments), None)
+    return value[0] if isinstance(value, (list, tuple)) and value else value
+
+
+def _is_zero(divisor: Any) -> bool:
+    return not isinstance(divisor, torch.Tensor) and divisor == 0
 
 
 def _largest(values: torch.Tensor) -> float:

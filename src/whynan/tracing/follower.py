@@ -31,6 +31,7 @@ class Follower:
         self.unwritten = Unwritten()
         self.collectives = Collectives(position, self.marks, self.unwritten)
         self.scaled: set[int] | None = None  # in a scaled backward, the memory that is proportional to the scale
+        self.state: set[int] = set()  # memory that is the model's, besides its parameters
         self.exported: Trail | None = None  # the last accident that `item` handed to Python
         self.latest_nan_in_backward: Trail | None = None
         self._on_clamped = on_clamped
@@ -144,7 +145,7 @@ class Follower:
         return carried
 
     def _note_use(self, origin: Origin, tensor: torch.Tensor, where: torch.Tensor) -> None:
-        origin.in_parameter |= _is_parameter(tensor)
+        origin.in_parameter |= _is_parameter(tensor) or address(tensor) in self.state
         batch = self.position.batch
         is_data = origin.phase in (None, "data") and not origin.in_parameter and not tensor.requires_grad
         if is_data and self.position.moment == "after_forward" and where.shape[:1] == (batch.size,):
@@ -240,7 +241,9 @@ class Follower:
         elif counted.nan and op.name in _NEVER_NAN and not given:
             birth = "unseen"
         origin = self.position.origin(birth, op.name, op.label, values.dtype, counted)
-        if birth == "computed":
+        if op.name == "scalar_tensor" and counted.nan and (begun := self.position.history.same_call()) is not None:
+            origin.birth, origin.op, origin.label = "computed", begun.name, begun.label  # torch has no answer
+        elif birth == "computed":
             self._measure(origin, call, index, where)
         return Trail.start(origin)
 
@@ -262,9 +265,10 @@ class Follower:
         batch, origin = self.position.batch, trail.origin
         if (trail.batch == batch.number and trail.rows is not None) or (origin.deliberate and not origin.census.nan):
             return trail
-        of_weights = origin.in_parameter or (
-            call.op.name in MOVES and all(_is_parameter(t) for _, t in call.operands())
-        )
+        weights = [tensor for _, tensor in call.operands() if _is_parameter(tensor)]
+        only_weights = call.op.name in MOVES and len(weights) == len(list(call.operands()))
+        like_a_weight = call.op.pointwise and any(weight.shape == where.shape for weight in weights)
+        of_weights = origin.in_parameter or only_weights or like_a_weight
         has_rows = self.position.moment == "after_forward" and not self.position.in_optimizer
         if self.position.in_backward:
             has_rows = call.op.pointwise and "Accumulate" not in str(origin.node) and origin.step == self.position.step

@@ -57,6 +57,11 @@ class History:
             self._older.appendleft(self.nodes)
             self.nodes = {}
 
+    def same_call(self) -> Op | None:
+        """The linear algebra op, if any, that the latest op follows within one call of a torch function."""
+        latest = list(self.recent)[-_NEARBY:]
+        return next((r.op for r in latest if "linalg" in r.op.name and r.site.frames == latest[-1].site.frames), None)
+
     def forward_of(self, node: Any, *, nested: bool = False) -> Record | None:
         """The op that made `node`. A view has no record, so it gets the next op's; a write to one gets the last's."""
         number = internals.sequence_number(node)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -106,6 +106,14 @@ class Tracer(internals.Observer):
     def trail_of(self, tensor: Tensor) -> Trail | None:
         with aside():
             return self._follower.trail_of(tensor)
+
+    def is_unfilled(self, tensor: Tensor) -> bool:
+        """Whether its memory was allocated empty, and no one op has written all of it."""
+        return address(tensor) in self._follower.unwritten
+
+    def count_as_state(self, buffers: Iterable[Tensor]) -> None:
+        """Put what is not finite in these down to the model, as in a parameter, and not to the batch."""
+        self._follower.state.update(map(address, buffers))
 
     def adopt(self, tensor: Tensor, birth: Birth, label: str) -> None:
         with aside():

@@ -14,6 +14,7 @@ _ADVICE = {
     **dict.fromkeys(("div", "addcdiv", "reciprocal", "remainder", "fmod"), _DIVISION),
     **dict.fromkeys(("acos", "asin", "atanh", "erfinv"), _ARC),
     "_weight_norm_interface": "A weight vector is all zeros and has no direction: start it at small values.",
+    "_linalg_slogdet": "The determinant is negative, and logdet has no answer: use torch.linalg.slogdet(x).logabsdet.",
     "logit": "Pass eps=1e-6, which keeps the argument inside (0, 1).",
 }
 
@@ -23,12 +24,16 @@ def judge(case: Case) -> Verdict | None:
     if origin.birth == "mask_used" and origin.parent is not None:
         mask = origin.parent.census.kind
         summary = f"{origin.label} computes with a mask's {mask} as if it were a number, and gives {kind}."
-        fix = (
-            f"Mask with a large finite value instead of {mask}, or leave the masked entries out of this op. "
-            "A label must never point at a masked class, and label smoothing points at them all."
-        )
+        fix = f"Mask with a large finite value instead of {mask}, or leave the masked entries out of this op."
+        if origin.op.startswith("nll_loss"):
+            fix = "A label points at a masked class: mend the labels or the mask."
+        elif origin.op == "sum":
+            fix += " Label smoothing sums over every class, the masked ones too."
     elif origin.birth != "computed":
         return None
+    elif origin.op.startswith("_fused") and case.setting.eps == 0:
+        summary = f"{case.setting.optimizer} has eps = 0, so a zero gradient gives 0 / 0."
+        fix = "Give the optimizer an eps such as 1e-8."
     elif "ctc_loss" in origin.op:
         summary = "A target cannot be aligned: it needs more frames than its input has, so its loss is infinite."
         fix = "Drop such samples or downsample less; zero_infinity=True ignores them."

@@ -34,7 +34,10 @@ def judge(case: Case) -> Verdict | None:
         f" This step needs {figure(2.0 ** math.floor(math.log2(case.limit / unscaled)))} or less." if unscaled else ""
     )
     if case.setting.dynamic_scale and not scales_loss:
-        fix = f"Let the scale fall further (min_loss_scale), and step the optimizer through the scaler.{highest}"
+        fix = (
+            "Step through the scaler, which skips such a step: scaler.step(optimizer), then scaler.update(). "
+            f"In DeepSpeed or Megatron, lower min_loss_scale.{highest}"
+        )
         return Verdict("loss_scale", f"{fact} {case.extent}", [fix], evidence)
     return Verdict(
         "loss_scale",

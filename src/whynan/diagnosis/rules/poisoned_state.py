@@ -13,8 +13,7 @@ def judge(case: Case) -> Verdict | None:
         return None
     what = f"The {case.harm}" if case.harm.kind in STATE else "A weight or a buffer"
     how = "was loaded non-finite" if origin.birth == "loaded" else "was non-finite before the step computed anything"
-    return Verdict(
-        "poisoned_state",
-        f"{what} {how}. {case.extent}",
-        ["Start from an earlier checkpoint: `whynan check FOLDER` names the last clean one."],
-    )
+    fix = "Start from an earlier checkpoint: `whynan check FOLDER` names the last clean one."
+    if origin.birth != "loaded":
+        fix = f"Check how it is initialised; after to_empty(), buffers need that too. If it was loaded: {fix}"
+    return Verdict("poisoned_state", f"{what} {how}. {case.extent}", [fix])

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
+
 from whynan.diagnosis.case import Case, Verdict
+from whynan.findings.phrases import figure
 
 _ACCOUNTS = {
     "constant": "It is written here as a constant: by the program, or by a torch function that has no answer.",
@@ -13,6 +16,9 @@ _ACCOUNTS = {
 
 
 def judge(case: Case) -> Verdict:
-    origin = case.origin
+    origin, rate = case.origin, case.setting.learning_rate
+    if case.phase == "optimizer" and rate is not None and not math.isfinite(rate):
+        fix = "Mend the schedule: a power or a root of a negative number, past its last step, is the usual fault."
+        return Verdict("unknown", f"The learning rate is {figure(rate)}.", [fix], {"learning_rate": rate})
     account = _ACCOUNTS.get(origin.birth, f"{case.operation} gives {origin.census.kind} from finite inputs.")
     return Verdict("unknown", f"{account} {case.extent}", [])

@@ -75,6 +75,8 @@ class Playback:
     def start_tracing(self, step: int) -> Tracer:
         self.tracer = tracer = Tracer(self.faults.append, step)
         tracer.scaled_backward, tracer.position.moment = True, "before_forward"
+        buffers = (buffer for model in self.replay.recording.models for buffer in nn.Module.buffers(model))
+        tracer.count_as_state(filter(_has_nan, buffers))
         tracer.start()
         return tracer
 
@@ -95,9 +97,10 @@ class Playback:
             self.replay.gaps.add("gradients that did not come from a plain backward pass")
         return self._bad_buffer()
 
-    def _judged(self) -> Iterator[tuple[Tensor, Tensor]]:
-        judged = self.replay.judged
-        return (pair for pair in self.sandbox.parameters if not judged or id(pair[0]) in judged)
+    def _judged(self) -> list[tuple[Tensor, Tensor]]:
+        """All of them if the optimizer has none, as when it trains master copies."""
+        pairs = self.sandbox.parameters
+        return [pair for pair in pairs if id(pair[0]) in self.replay.judged] or pairs
 
     def to_loss(self, last: int) -> Tensor:
         with self._changed():

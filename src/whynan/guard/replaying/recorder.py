@@ -65,6 +65,10 @@ class Recorder(internals.Observer):
         if self.recording.entries or self.recording.broken or self.recording.gaps:
             self._start_afresh(self._references)
 
+    @property
+    def input_bytes(self) -> int:
+        return self._references.bytes
+
     def finish(self) -> None:
         """End the step. Its recording stays until the next begins, for a second optimizer's sake."""
         self._copies_inputs = self._copies_inputs or self._references.an_input_was_written()

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from whynan import internals
-from whynan.guard.replaying.recording import CallEntry, Entry, Held, Inner, Recording, Result, mapped
+from whynan.guard.replaying.recording import CallEntry, Entry, Held, Inner, OpEntry, Recording, Result, mapped
 from whynan.numerics import address, aside, tensors_in
 
 _UNCHANGING = (int, float, bool, str, bytes, type(None), slice, range, type(...), enum.Enum, nn.Module, torch.Size)
 _HARMLESS = (*_UNCHANGING, torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator)
+_REQUIRE_GRAD = torch.ops.aten.requires_grad_.default
 _Results = dict[int, tuple[weakref.ref[Tensor], Result]]
 
 
@@ -48,7 +49,7 @@ class References:
             return value
         known = self._results.get(id(value))
         if known is not None and known[0]() is value:
-            return known[1]
+            return self._made_a_leaf(value, known[1]) if value.requires_grad and value.is_leaf else known[1]
         return (value.grad_fn is not None and self._by_node(value)) or self._hold(value)
 
     def note_results(self, output: Any) -> None:
@@ -78,6 +79,15 @@ class References:
 
     def an_input_was_written(self) -> bool:
         return any(internals.version(held.tensor) != held.version for given, held in self._held.values() if given)
+
+    def _made_a_leaf(self, tensor: Tensor, result: Result) -> Result:
+        """`requires_grad_`, as for a gradient penalty, is no op that a tape sees."""
+        entries = self._recording.entries
+        if getattr(entries[result.entry], "op", None) is not _REQUIRE_GRAD:
+            entries.append(OpEntry(((result, True), {}), entries[result.entry].site, op=_REQUIRE_GRAD))
+            result = Result(len(entries) - 1, 0)
+            self._results[id(tensor)] = weakref.ref(tensor), result
+        return result
 
     def _by_node(self, tensor: Tensor) -> Result | Inner | None:
         number = internals.sequence_number(tensor.grad_fn)

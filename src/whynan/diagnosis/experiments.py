@@ -88,7 +88,8 @@ def _trials(diagnosis: Diagnosis, setting: Setting, low: torch.dtype | None) -> 
     factor = 1.0 if finding.cause == "loss_scale" else setting.unscaling
     if not setting.replayed:
         yield _Trial("same step again", Change())
-    if scale > 1:
+    # A rerun changes the gradient that backward starts from, which cannot undo a loss that its scale overflowed.
+    if scale > 1 and (finding.cause, finding.phase) != ("loss_scale", "forward"):
         advice = "" if setting.dynamic_scale else "Run this step at loss scale 1"
         yield _Trial("loss scale 1", Change(1 / scale), advice)
     by_precision = finding.cause in _PRECISION_CAUSES

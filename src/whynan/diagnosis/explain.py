@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 
 from torch import nn
@@ -31,8 +32,8 @@ class Diagnosis:
 def explain(trail: Trail, harm: Harm, setting: Setting, names: Names) -> Diagnosis:
     origin = first_accident(trail.origin)
     # logsumexp of nothing but -inf is rightly -inf: only its gradient fails.
-    in_gradient = trail.origin.birth == "saved" and origin.birth == "mask_used" and not origin.census.nan
-    case = Case(origin, "backward" if in_gradient and origin.facts.masked_rows else _phase(origin, harm), harm, setting)
+    in_gradient = trail.origin.node == origin.op == "logsumexp" and origin.birth == "mask_used"
+    case = Case(origin, "backward" if in_gradient and not origin.census.nan else _phase(origin, harm), harm, setting)
     verdict = rules.judge(case)
     census = origin.census
     evidence = {
@@ -81,6 +82,9 @@ def first_accident(origin: Origin) -> Origin:
         return origin
     if origin.birth == "saved":
         return origin if masked_too_late.is_to_blame(origin) else first_accident(earlier)
+    # -inf that no traced op made is taken for a mask. Outside the model, and with no softmax, it is a bad target.
+    if earlier.deliberate and earlier.op == "input" and earlier.site.call is None and not earlier.met_softmax:
+        return dataclasses.replace(earlier, birth="unseen")
     # An infinity that is fed to a layer as data or as a weight was never a mask.
     is_number = earlier.in_batch or (earlier.in_parameter and earlier.crossed_matmul)
     misread = is_number and (earlier.census.positive_inf or earlier.crossed_matmul or "norm" in origin.op)
@@ -110,6 +114,8 @@ def _phase(origin: Origin, harm: Harm) -> Phase:
         return "init" if origin.in_parameter or harm.kind in STATE or origin.birth == "unwritten" else "data"
     if harm.kind in ("parameter", "optimizer state") or (harm.kind, origin.moment) == ("gradient", "after_backward"):
         return "optimizer"
+    if origin.moment == "before_forward" and harm.kind in ("loss", "gradient") and not origin.in_parameter:
+        return "data"
     in_the_step = is_computed or (origin.moment == "after_forward" and origin.birth not in ("imported", "unseen"))
     return "forward" if in_the_step else "data"
 

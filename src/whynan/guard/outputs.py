@@ -58,7 +58,9 @@ class Outputs:
         if any(tensor.requires_grad for tensor in tensors):
             return None
         with aside():
-            parts = [values for values in map(floats, tensors) if values is not None]
+            # A cache that is only partly filled may be among the results.
+            tensors = [tensor for tensor in tensors if not self._holds_only_garbage(tensor)]
+            parts = [values for values in map(floats, context.inventory.to_check(tensors)) if values is not None]
             highest = [(context.gauges.of(readable(part).amax()), part.dtype) for part in parts]
             if context.tracer is not None:
                 context.gauges.read()
@@ -74,6 +76,11 @@ class Outputs:
         inquiry = context.inquiry(harm, alone=True, recording=recording)
         local = context.traced(harm, bad) or inquiry.by_replay()
         return context.respond(inquiry, local, spoiled=False, may_stop=self.stops)
+
+    def _holds_only_garbage(self, tensor: torch.Tensor) -> bool:
+        tracer = self._context.tracer
+        trail = tracer.trail_of(tensor) if tracer and tracer.is_unfilled(tensor) else None
+        return trail is not None and trail.origin.birth == "unwritten" and trail.length == 1
 
     @property
     def stops(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-_CREDIT = 8.0
+_CREDIT = 32.0
 _CREDIT_PER_STEP = 1 / 200
 _STEPS_AT_ONE_SCALE = 6  # more than DeepSpeed's hysteresis keeps a scale for
 _COLLAPSED = 2.0**-10
@@ -27,8 +27,8 @@ class Overflows:
         self._credit = min(self._credit + _CREDIT_PER_STEP, _CREDIT)
 
     def deserves_a_look(self) -> bool:
-        if self.streak > 1:
-            return self.at_fault or self.streak.bit_count() == 1
+        if self.streak > 1 and (self.at_fault or self.streak.bit_count() == 1):
+            return True
         if self._just_grew or self._credit < 1:
             return False
         self._credit -= 1

@@ -24,6 +24,7 @@ from whynan.tracing.sites import Site
 Piece = tuple[HarmKind, torch.Tensor, torch.Tensor]
 STATE_EVERY = 100
 _CHANGED = "turned non-finite outside any update, between steps or in a forward pass"
+_AT_FIRST_SIGHT = "was already non-finite when first used (loaded so, or never initialised)"
 _UPDATED = "was changed by an update that whynan cannot see"
 
 
@@ -61,6 +62,7 @@ class StateChecks:
         self.leaves: list[weakref.ref[torch.Tensor]] = []  # what is trained, where no optimizer says so
         self._context = context
         self._loaded: list[_Loaded] = []
+        self._suspects: list[tuple[Harm, torch.Tensor]] = []
         self._written: tuple[Gauge, Site] | None = None
 
     def at_first_sight(self, state: Iterable[Piece]) -> None:
@@ -68,8 +70,43 @@ class StateChecks:
         state = list(state)
         self._check_loaded({id(name) for _, name, _ in state}.__contains__)
         for harm, values in self._offenders(state, Site.here()):
-            if not self._is_deliberate(harm, values):
-                self._note(harm, values, "was already non-finite when first used (loaded so, or never initialised)")
+            if self._is_deliberate(harm, values):
+                continue
+            trail = self._context.tracer and self._context.tracer.trail_of(values)
+            if harm.kind == "parameter" and (not trail or trail.origin.deliberate):
+                self._suspects.append((harm, values))
+            else:
+                self._note(harm, values, _AT_FIRST_SIGHT)
+
+    def _settle_suspects(self) -> None:
+        """A weight is harmless if the first step has filled it in, or has shown that it is never used."""
+        suspects, self._suspects = self._suspects, []
+        inventory, step = self._context.inventory, self._context.step
+        for harm, values in suspects:
+            unused = harm.tensor is not None and harm.tensor.requires_grad and harm.tensor.grad is None
+            with aside():
+                if not inventory.offends(values):
+                    continue
+                if unused and values is harm.tensor and step.losses and step.bad_loss is None:
+                    inventory.tolerate(values)
+                    continue
+            self._note(harm, values, _AT_FIRST_SIGHT)
+
+    def _is_workspace(self, harm: Harm, values: torch.Tensor) -> bool:
+        """Optimizer state that is a sentinel or is yet to be filled. Untraced, only state that starts so can be."""
+        context = self._context
+        if harm.kind != "optimizer state":
+            return False
+        trail = context.tracer and context.tracer.trail_of(values)
+        if trail:
+            accepted = trail.origin.birth == "unwritten" or (trail.origin.deliberate and not harm.census.nan)
+        else:
+            is_torchs = type(context.optimizer()).__module__.startswith(("torch.", "deepspeed."))
+            accepted = context.journal.ledger.applied == 1 and not is_torchs
+        if accepted:
+            with aside():
+                context.inventory.tolerate(values)
+        return accepted
 
     def _is_deliberate(self, harm: Harm, values: torch.Tensor) -> bool:
         tracer, counted = self._context.tracer, harm.census
@@ -153,13 +190,17 @@ class StateChecks:
         """Take any finding about the state. The gauges must have been read."""
         written, self._written = self._written, None
         self.check_loaded()
+        if self._suspects:
+            self._settle_suspects()
         if self.found is None and written is not None and not written[0].finite:
             for harm, values in self._offenders(self._trained_state(), written[1]):
-                self._note(harm, values, None, steps_ago=1)
+                if not self._is_workspace(harm, values):
+                    self._note(harm, values, None, steps_ago=1)
         if self.found is None and look_closely:
             for harm, values in self._offenders(self._trained_state(), None):
                 if harm.kind == "optimizer state" and how is None:
-                    self._note(harm, values, None, steps_ago=1)
+                    if not self._is_workspace(harm, values):
+                        self._note(harm, values, None, steps_ago=1)
                 elif not self._is_deliberate(harm, values):
                     by_hand = not (how or self._context.has_optimizer)
                     self._note(harm, values, how or (_UPDATED if by_hand else _CHANGED), steps_ago=by_hand)

@@ -45,7 +45,9 @@ def spoiled_by_update(harm: Harm, setting: Setting, *, checked: bool = True) -> 
     if not checked:
         said = f"The {harm} turned non-finite in or after an update that whynan cannot see."
     if verdict is not None:
-        return _finding(verdict.cause, f"{verdict.summary} {said}", harm, "optimizer", setting.step, *verdict.fixes)
+        has_own_lines = not (checked and hasattr(torch.optim, setting.optimizer or ""))
+        fixes = [*verdict.fixes, *[RERUN_TRACED] * has_own_lines]
+        return _finding(verdict.cause, f"{verdict.summary} {said}", harm, "optimizer", setting.step, *fixes)
     grown = divergence.growth(setting.losses)
     if grown:
         summary = f"The loss grew from {figure(grown[0])} to {figure(grown[-1])} over {len(grown) - 1} steps. {said}"

@@ -11,13 +11,13 @@ import torch
 from whynan.numerics import ORDINARY, address, floats, peak, readable, tensors_in
 from whynan.tracing.history import History, Record
 from whynan.tracing.invocation import Invocation
-from whynan.tracing.ops import MAXIMA, SOFTMAXES
+from whynan.tracing.ops import MAXIMA, SOFTMAXES, names
 from whynan.tracing.trail import Facts, LostGuard
 
 _SAMPLED = 1 << 16
 _DEPTH = 4
 _DIVISORS = {"div": "other", "addcdiv": "tensor2", "reciprocal": "self", "rsqrt": "self", "remainder": "other"}
-_GUARDS = frozenset(("add", "sub", "rsub", "clamp", "clamp_min", "clamp_max", "hardtanh", "full_like", "masked_fill"))
+_GUARDS = names("add sub rsub clamp clamp_min clamp_max maximum minimum hardtanh full_like masked_fill")
 _SPREADS = frozenset(("std", "var", "std_mean", "var_mean"))
 _MEANS = frozenset(("mean", "nanmean", "median", "nanmedian", *_SPREADS))
 _INDEXED_LOSSES = frozenset(("nll_loss_forward", "nll_loss2d_forward"))
@@ -39,7 +39,7 @@ def examine(call: Invocation, index: int, where: torch.Tensor, history: History,
         facts.divides_by_zero = bool((divisor == 0).any())
     suspects = [divisor] if divisor is not None else [tensor for _, tensor in call.operands()]
     behind = list(lineage) or [record for t in suspects for record in history.ancestry(address(t), _DEPTH)]
-    facts.lost_guard = next(filter(None, map(_lost_guard, behind)), None)
+    facts.lost_guard = next(filter(None, (_lost_guard(record, behind) for record in behind)), None)
     facts.takes_probability = any(record.op.name in ("_softmax", "sigmoid") for record in behind)
     if facts.divides_by_zero:
         facts.divides_by_masked_sum = any(record.hid_mask for record in behind)
@@ -156,10 +156,11 @@ def _too_few(call: Invocation, index: int) -> int | None:
     return None
 
 
-def _lost_guard(record: Record) -> LostGuard | None:
+def _lost_guard(record: Record, behind: list[Record]) -> LostGuard | None:
     if record.op.name not in _GUARDS or record.dtype not in ORDINARY:
         return None
-    for value in record.constants:
+    fills = (other for other in behind if other.op.name in ("scalar_tensor", "full") and other.output in record.inputs)
+    for value in (*record.constants, *(value for fill in fills for value in fill.constants)):
         stored = float(torch.tensor(value, dtype=torch.float64, device="cpu").to(record.dtype))
         if stored != value and abs(stored) in (0, 1):
             return LostGuard(value, stored, record.dtype, record.site)

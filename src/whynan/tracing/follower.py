@@ -195,6 +195,7 @@ class Follower:
         kind = "NaN" if has_nan else trail.kind if op.name in MOVES else census(values, where).kind
         carried_on = trail.extend(op.label, self.position.site(), kind)
         origin.crossed_matmul |= op.name in MATMULS or op.name == "convolution"
+        origin.met_softmax |= op.name in SOFTMAXES or op.name in MAXIMA
         if op.name in SOFTMAXES and has_nan and trail.kind == "-inf":
             # Only the rows that it empties are affected, not every row that holds it.
             origin.empties_row, carried_on = True, dataclasses.replace(carried_on, rows=None)

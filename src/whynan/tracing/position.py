@@ -44,8 +44,10 @@ class Position:
 
     def site(self) -> Site:
         """The line to name for the op now running: in backward, the forward line whose gradient it computes."""
-        if self.in_optimizer or not self.in_backward or self._in_gradient_hook():
+        if self.in_optimizer or not self.in_backward:
             return self.frames_here()
+        if self._in_gradient_hook():
+            return Site.of(internals.frame_above(1), self.call)
         node = internals.current_node()
         record = self.forward_record()
         if record is not None:

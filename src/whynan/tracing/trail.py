@@ -78,6 +78,7 @@ class Origin:
     in_parameter: bool = False
     absorbed_by: str | None = None  # the last op that made finite results from it
     crossed_matmul: bool = False
+    met_softmax: bool = False
     empties_row: bool = False  # a softmax has met a row of nothing but -inf, these values among them
     serial: int = field(default_factory=_serials.__next__)
 

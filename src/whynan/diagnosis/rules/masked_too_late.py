@@ -12,11 +12,14 @@ _SELECTING = MOVES | CLAMPS | MAXIMA | {None, "nansum", "relu", "nll_loss_forwar
 def is_to_blame(origin: Origin) -> bool:
     """Whether the masking is the fault, rather than what made the masked value.
 
-    It is not where the value went on through further layers, or was an accident that arithmetic happened to absorb.
+    It is not for an accident that went on through further layers, or that arithmetic happened to absorb.
     """
     earlier = origin.parent
-    if earlier is None or earlier.crossed_matmul or earlier.facts.masked_rows:
+    if earlier is None or earlier.facts.masked_rows:
         return False
+    if earlier.crossed_matmul:  # a missing value in the batch, whose rows the program picks out later
+        is_given = earlier.in_batch and earlier.birth in ("constant", "imported", "unseen")
+        return is_given and earlier.absorbed_by in MOVES
     if earlier.birth in ("loaded", "unwritten"):
         return False
     return earlier.birth != "computed" or earlier.absorbed_by in _SELECTING

@@ -16,7 +16,8 @@ def half_state(optimizer: Any) -> Finding | None:
     dtype = next((dtype for dtype in (torch.float16, torch.bfloat16) if dtype in dtypes), None)
     if dtype is None:
         return None
-    risk = "squared gradients underflow to 0" if dtype == torch.float16 else "small updates are rounded away"
+    squares = dtype == torch.float16 and any("eps" in group for group in groups)
+    risk = "squared gradients leave its range" if squares else "small updates are rounded away"
     return Finding(
         "warning",
         "half_optimizer",

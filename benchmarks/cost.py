@@ -15,7 +15,7 @@ from transformers.debug_utils import DebugUnderflowOverflow
 import whynan
 
 # Steps under a tool, and under one that costs so little that it takes more to see it.
-STEPS = {"mid": (7, 41), "tiny": (61, 601)}
+STEPS = {"mid": (6, 31), "tiny": (61, 601)}
 
 
 def plain(size):

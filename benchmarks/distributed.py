@@ -1,6 +1,6 @@
 """Step time of `watch` over the bare step under DDP and ZeRO 2, interleaved in one run, one thread a rank.
 
-python benchmarks/distributed.py [--ranks 2] [--size mid] [--steps 41] [ddp] [zero2]
+python benchmarks/distributed.py [--ranks 2] [--size mid] [--steps 21] [ddp] [zero2]
 
 The ranks talk over gloo on this machine. With fewer cores than ranks the figures mean little.
 """
@@ -48,7 +48,7 @@ if __name__ == "__main__":
     parser.add_argument("stacks", nargs="*", default=list(STACKS))
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--size", choices=SIZES, default="mid")
-    parser.add_argument("--steps", type=int, default=41)
+    parser.add_argument("--steps", type=int, default=21)
     options = parser.parse_args()
     if unknown := set(options.stacks) - set(STACKS):
         parser.error(f"choose from {', '.join(STACKS)}, not {', '.join(unknown)}")

@@ -302,6 +302,30 @@ def first_parameter(module: torch.nn.Module) -> torch.Tensor | None:
     return None
 
 
+def is_fsdp2(module: torch.nn.Module) -> bool:
+    return hasattr(module, "_get_fsdp_state")
+
+
+def fsdp2_can_repeat_backward(module: Any) -> bool:
+    """Whether an extra backward pass would leave nothing behind, and one that raises can be cleared up."""
+    state = module._get_fsdp_state()
+    if not hasattr(module, "reset_iter_state") or not hasattr(state, "_fsdp_param_groups"):
+        return False
+    syncs = all(group.reduce_grads and group.all_reduce_grads for group in state._fsdp_param_groups)
+    return syncs and bool(state._state_ctx.is_last_backward)
+
+
+def reset_fsdp2(module: Any) -> None:
+    """Clear up after a backward pass that raised. torch's own reset leaves the gathered weights' gradients."""
+    state = module._get_fsdp_state()
+    if state._is_root:
+        module.reset_iter_state()
+    for weight in (weight for group in state._fsdp_param_groups for weight in group.fsdp_params):
+        weight.unsharded_accumulated_grad = None
+        if hasattr(weight, "_unsharded_param"):
+            weight._unsharded_param.grad = None
+
+
 def is_enabled(region: torch.autocast) -> bool:
     return bool(region._enabled)
 

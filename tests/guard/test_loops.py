@@ -309,3 +309,51 @@ def test_skipping_stops_at_its_limit_when_the_scaler_skips_too():
         for _ in range(12):
             train_step(model, optimizer, *batch(), scaler, torch.float16)
     assert "10 steps in a row" in raised.value.report.errors[0].summary
+
+
+def test_a_watch_that_has_stopped_refuses_only_its_own_state():
+    model = nn.Sequential(nn.Embedding(10, 4), nn.Linear(4, 4)).half()
+    optimizer = torch.optim.Adam(model.parameters())
+    with whynan.watch(model, optimizer, out=None):
+        model(torch.tensor([1, 2])).float().square().mean().backward()
+        optimizer.step()
+        for thing in (model.state_dict(), model):
+            with pytest.raises(whynan.NumericalError):
+                torch.save(thing, io.BytesIO())
+        file = io.BytesIO()
+        torch.save(torch.tensor(math.nan), file)
+    assert file.getvalue()
+
+
+def test_saving_a_bad_batch_does_not_keep_its_step_from_being_skipped():
+    model, (x, y) = Net(norm=True), batch()
+    optimizer = torch.optim.SGD(model.parameters())
+    with whynan.watch(model, optimizer, on_failure="skip", out=None) as watch:
+        nn.functional.cross_entropy(model(x * math.nan), y).backward()
+        torch.save(x * math.nan, io.BytesIO())
+        optimizer.step()
+    assert (watch.report.status, watch.ledger.skipped) == ("healthy", 1)
+
+
+def test_a_bad_batch_is_not_blamed_on_the_evaluation_before_it():
+    model, (x, y) = Net(gate=torch.exp), batch()
+    optimizer = torch.optim.SGD(model.parameters())
+    with whynan.watch(model, optimizer, on_failure="skip", out=None) as watch:
+        with torch.no_grad():
+            model(x * 1e6)
+        train_step(model, optimizer, x * math.nan, y)
+    assert "bad_data" in [finding.cause for finding in watch.report.findings]
+
+
+@guards
+@pytest.mark.parametrize("when", [0, 2])
+def test_nan_in_running_statistics_is_never_a_sentinel(guard, when):
+    model = Net(norm=True)
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(whynan.NumericalError) as raised, guard(model, optimizer):
+        for step in range(4):
+            if step == when:
+                model.norm.running_var.numpy()[0] = math.nan
+            train_step(model, optimizer, *batch())
+    finding = raised.value.report.findings[0]
+    assert (finding.step, finding.evidence["harm"]) == (when, "buffer norm.running_var")

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import nullcontext, suppress
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from torch import nn
 import whynan
 from tests.command import whynan as command
 from tests.training import Net, batch, train_step
+from whynan.guard import inquiry
 from whynan.guard.ranks import Ranks
 from whynan.patching import patched
 from whynan.tracing.ops import Role
@@ -26,6 +28,7 @@ from whynan.tracing.tracer import Tracer
 STACKS = ["ddp", "fsdp2", "tensor_parallel"]
 GUARDS = ["watch", "trace"]
 FAULTS = {"forward": lambda h: h.log(), "backward": lambda h: h + (h * 0).sqrt()}
+HINDRANCES = {"none": "singular_gradient", "raises": "unknown", "unsynced": "unknown"}
 CAUSES = {"forward": "domain", "backward": "singular_gradient"}
 
 
@@ -79,6 +82,43 @@ def accumulate(stack, fault):
             optimizer.step()
             optimizer.zero_grad()
     return outcome(model, guarded)
+
+
+class Decaying(Net):
+    """Its forward pass writes to a tensor that is no buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.factor = torch.ones(())
+
+    def forward(self, x):
+        return super().forward(x) * self.factor.mul_(0.9).item()
+
+
+def hindered_replay(hindrance, watched):
+    """Step 1 fails in backward under FSDP2, and a parameter outside the model has a finite gradient in it."""
+    torch.manual_seed(0)
+    net, temperature = Decaying(), nn.Parameter(torch.ones(()))
+    model, live = parallel("fsdp2", net), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+
+    def gate(hidden):
+        if hindrance == "raises" and hidden.requires_grad:
+            hidden.register_hook(lambda _: live.pop() and None)
+        return FAULTS["backward"](hidden) if step == 1 else hidden
+
+    net.gate = gate
+    with whynan.watch(model, optimizer, on_failure="skip", out=None) if watched else nullcontext() as guarded:
+        for step in range(3):
+            model.set_requires_gradient_sync(True)
+            x, y = batch()
+            live[:] = [True]
+            (nn.functional.cross_entropy(model(x), y) * temperature).backward()
+            model.set_requires_gradient_sync(hindrance != "unsynced")
+            if watched or step != 1:
+                optimizer.step()
+            optimizer.zero_grad()
+    return outcome(model, guarded) | {"outside": [temperature.grad.item(), net.factor.item()]}
 
 
 def outcome(model, guarded):
@@ -145,14 +185,34 @@ def death_of_rank_1():
     return {"report": guard.report.to_dict()}
 
 
-def rank_main(rank, folder):
+def join(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+
+
+def replay_that_raises_on_rank_1(rank, folder):
+    """Exits with 3 if whynan stops it, and with 1 if it loses the other rank."""
+    join(rank, folder)
+    inquiry.REPLAY_PATIENCE = timedelta(seconds=1)
+    calls = [True] * (2 - rank)
+    model = parallel("fsdp2", Net(gate=lambda hidden: calls.pop() and FAULTS["backward"](hidden)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    try:
+        with whynan.watch(model, optimizer, on_failure="skip", out=None):
+            train_step(model, optimizer, *batch())
+    except whynan.NumericalError as error:
+        os._exit(3 if rank and "on this one alone" in error.report.unseen[-1] else 1)
+
+
+def rank_main(rank, folder):
+    join(rank, folder)
     results = {"repair": overflowing_on_one_rank(), "collectives": collectives_in_healthy_steps()}
     results["early arrival"] = gradient_that_arrives_at_once()
     for stack, fault in itertools.product(["ddp", "fsdp2"], [None, *FAULTS]):
         results[f"{stack} accumulating {fault}"] = accumulate(stack, fault)
+    for hindrance, watched in itertools.product(HINDRANCES, [False, True]):
+        results[f"{hindrance} {watched}"] = hindered_replay(hindrance, watched)
     for stack in STACKS:
         results[f"{stack} bare"] = train(stack, "bare")
         results[f"{stack} skip"] = train(stack, "watch", "forward", "skip")
@@ -165,16 +225,20 @@ def rank_main(rank, folder):
     Path(folder, f"{rank}.json").write_text(json.dumps(results))
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    processes = [multiprocessing.get_context("forkserver").Process(target=rank_main, args=(r, folder)) for r in (0, 1)]
+def in_two_processes(main, folder):
+    processes = [multiprocessing.get_context("forkserver").Process(target=main, args=(r, folder)) for r in (0, 1)]
     for process in processes:
         process.start()
     for process in processes:
         process.join(150)
         process.kill()
-    assert [process.exitcode for process in processes] == [0, 0]
+    return [process.exitcode for process in processes]
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    assert in_two_processes(rank_main, folder) == [0, 0]
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
 
 
@@ -218,6 +282,18 @@ def test_a_replay_of_two_microbatches_leaves_the_run_as_if_the_step_had_been_lef
         (finding,) = skipped["report"]["findings"]
         assert (finding["rank"], finding["cause"], finding["samples"]) == (1, CAUSES[fault], [3])
         assert skipped["weights"] == left_out["weights"]
+
+
+@pytest.mark.parametrize(("hindrance", "cause"), HINDRANCES.items())
+def test_a_sharded_replay_leaves_nothing_behind(ranks, hindrance, cause):
+    for results in ranks:
+        bare, watched = (results[f"{hindrance} {watched}"] for watched in (False, True))
+        assert (watched["weights"], watched["outside"]) == (bare["weights"], bare["outside"])
+        assert [finding["cause"] for finding in watched["report"]["findings"]] == [cause]
+
+
+def test_a_rank_whose_joint_replay_raises_alone_stops_and_leaves_none_waiting(tmp_path):
+    assert in_two_processes(replay_that_raises_on_rank_1, tmp_path) == [1, 3]
 
 
 def test_a_value_that_arrives_at_once_is_still_the_senders(ranks):

@@ -156,7 +156,7 @@ class _Adapter:
     def _around_save(self, save: Callable[..., Any]) -> Callable[..., Any]:
         def checked(*args: Any, **kwargs: Any) -> Any:
             if self._supervisor.listening and threading.get_ident() == self._thread and self._update is None:
-                self._supervisor.harmless(self._supervisor.before_save)
+                self._supervisor.harmless(self._supervisor.before_saving, args[0] if args else kwargs.get("obj"))
             return save(*args, **kwargs)
 
         return checked

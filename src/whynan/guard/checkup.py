@@ -96,7 +96,7 @@ class Checkup:
         if not explained:
             local = self._unless_harmless(self._replayed(inquiry, pattern == (ONLY_GRADIENTS, False)), signs.harm)
             if local is not None and local.origin is not None and local.origin.birth in ("imported", "unseen"):
-                local = self._outputs.behind_step(inquiry) or local
+                local = self._outputs.behind_step(inquiry, local.finding.samples) or local
         handover = next((handover for handover in context.step.handovers if handover.spoiled_here), None)
         if handover is not None and not signs.spoiled:
             local = handover.diagnosis(inquiry.setting.step)
@@ -143,7 +143,7 @@ class Checkup:
         if not (stuck or look is Look.SUSPECT or (look is Look.BLIND and overflows.deserves_a_look())):
             return
         inquiry = self._inquiry(update, signs.bad_gradient)
-        incurable = inquiry.no_scale_cures()
+        incurable = inquiry.no_scale_cures(jointly=stuck)
         if incurable is None and look is Look.SUSPECT:
             incurable = True
         if not (stuck or incurable):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from whynan.diagnosis.explain import Diagnosis, explain, first_accident
 from whynan.findings import Experiment, Finding, serial
 from whynan.guard import symptoms
 from whynan.guard.pipeline import Stage, name_the_stage
-from whynan.guard.ranks import Ranks
+from whynan.guard.ranks import DIAGNOSIS_PATIENCE, REPLAY_PATIENCE, Ranks
 from whynan.guard.replaying.playback import Failure
 from whynan.guard.replaying.replay import Replay
 from whynan.guard.replaying.sandbox import NeedsOtherRanks
@@ -43,13 +44,15 @@ class Inquiry:
     stage: Stage | None = None
     sharded_gradients: bool = False
 
-    def no_scale_cures(self) -> bool | None:
+    def no_scale_cures(self, *, jointly: bool = False) -> bool | None:
         """Whether the gradients are non-finite at any loss scale; None if the step cannot be replayed to tell.
 
         Scale 0 shows it, as a scaler has no floor. Scale 1 must fail too: code that normalises a gradient fails at 0.
+        A replay by all ranks together can cost the run, so a step that may well be healthy does not get one.
         """
         for factor in (0.0, 1 / max(self.setting.loss_scale, 1.0)):
-            outcome = self._on_every_rank(lambda together, f=factor: self.replay.failure(Change(f), together=together))  # type: ignore[misc]
+            run = functools.partial(self.replay.failure, Change(factor), None)
+            outcome = self._on_every_rank(run) if jointly else _caught(run, False)
             failed, unknown = self.ranks.highest(isinstance(outcome, Failure), isinstance(outcome, CannotRun))
             if not failed:
                 return None if unknown or not self.replay.runs_backward else False
@@ -58,9 +61,7 @@ class Inquiry:
     def by_replay(self, gradient_factor: float = 1.0) -> Diagnosis | None:
         """Replay the step under the tracer. None means that this rank has nothing to report."""
         change, started = Change(gradient_factor), time.monotonic()
-        outcome = self._on_every_rank(
-            lambda together: self.replay.failure(change, step=self.setting.step, together=together)
-        )
+        outcome = self._on_every_rank(functools.partial(self.replay.failure, change, self.setting.step))
         self.replay_seconds = time.monotonic() - started
         harm = self.harm
         if isinstance(outcome, Failure) and outcome.trail is not None:
@@ -88,7 +89,10 @@ class Inquiry:
         """Each rank alone or, if every one finds that its model communicates, all in step."""
         outcome = _caught(run, False)
         if self.ranks.several and not self.ranks.any(not isinstance(outcome, NeedsOtherRanks)) and self.ranks.several:
-            return _caught(run, True)
+            outcome = _caught(run, True)
+            raised = isinstance(outcome, CannotRun)
+            self.ranks.highest(raised, patience=REPLAY_PATIENCE if raised else DIAGNOSIS_PATIENCE)
+            self.ranks.out_of_step = raised and self.ranks.lost
         return outcome
 
     def choose(self, local: Diagnosis | None) -> tuple[Finding | None, bool]:

@@ -73,6 +73,11 @@ class Inventory:
         """Whether a buffer was finite at the start of the step."""
         return all(is_finite(entry.copy) for entry, now in self._current() if now is buffer)
 
+    def is_statistic(self, buffer: torch.Tensor) -> bool:
+        """Whether it is a norm layer's running mean or variance, which is never non-finite on purpose."""
+        owners = (entry.owner() for entry, now in self._current() if now is buffer)
+        return any(getattr(owner, "track_running_stats", False) for owner in owners)
+
     def _suspect_part(self, tensor: torch.Tensor) -> torch.Tensor | None:
         entry = self._tolerated.get(id(tensor))
         values = None if entry is None else floats(tensor)

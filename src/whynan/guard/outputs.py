@@ -100,17 +100,19 @@ class Outputs:
                 self._context.gauges.read()
             self.review()
 
-    def behind_step(self, inquiry: Inquiry) -> Diagnosis | None:
-        """For a step that was handed a non-finite value: the fault in a call before it, as in a teacher's.
+    def behind_step(self, inquiry: Inquiry, samples: list[int] | None) -> Diagnosis | None:
+        """For a step that was handed non-finite `samples`: the fault in a call before it, as in a teacher's.
 
         If there is one, `inquiry` is about that call from here on.
         """
         call = self._first_overflowed()
-        if call is None:
+        if call is None or call.entry.callee in inquiry.replay.recording.models:  # that was an evaluation
             return None
         earlier = self._context.inquiry(None, alone=True, recording=call.recording())
         found = earlier.by_replay()
         if found is None or found.origin is None or found.origin.birth not in ("computed", "mask_used"):
+            return None
+        if samples and found.finding.samples and not set(samples) & set(found.finding.samples):
             return None
         found.finding.summary += " The step that came next failed on such values."
         found.finding.evidence["harm"] = str(inquiry.harm)

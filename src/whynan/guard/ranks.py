@@ -18,6 +18,7 @@ T = TypeVar("T")
 # A healthy step finds the ranks nearly in step. A diagnosis keeps the others waiting for one of them.
 STEP_PATIENCE = timedelta(minutes=5)
 DIAGNOSIS_PATIENCE = timedelta(minutes=30)
+REPLAY_PATIENCE = timedelta(minutes=2)  # for the others to fail too, once a joint replay has raised here
 _PARTING_PATIENCE = timedelta(seconds=20)
 _FLAGS = 6
 _channels = itertools.count()
@@ -35,6 +36,7 @@ class Ranks:
         self._on_lost = on_lost
         self._group: Any = None
         self._alone = self.lost = False
+        self.out_of_step = False  # the others are stuck in a collective that this rank will never join
         self._rank: int | None = None
 
     @property

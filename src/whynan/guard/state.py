@@ -17,7 +17,7 @@ from whynan.guard.context import Context
 from whynan.guard.gauges import Gauge
 from whynan.guard.replaying.sandbox import own_part
 from whynan.guard.update import optimizer_state
-from whynan.numerics import Census, aside, census, is_finite
+from whynan.numerics import Census, address, aside, census, is_finite, tensors_in
 from whynan.tracing.sites import Site
 
 # A tensor's kind, the parameter or buffer that names it, and its values.
@@ -117,6 +117,7 @@ class StateChecks:
             accepted = True  # garbage is harmless until it is read, and then its trail leads here
         elif harm.kind == "buffer":
             accepted = not origin or not counted.nan or origin.birth in ("constant", "imported")
+            accepted = accepted and not self._context.inventory.is_statistic(values)
         else:
             is_bound = not counted.nan and harm.kind == "parameter" and not values.requires_grad
             accepted = (is_mask or is_bound) and not (origin and origin.birth == "computed" and origin.op != "log")
@@ -207,6 +208,13 @@ class StateChecks:
         found, self.found = self.found, None
         return found
 
+    def is_in(self, thing: Any) -> bool:
+        """Whether a model, or lists and mappings of tensors, hold any of the run's own memory."""
+        saved = (values for _, _, values in state_of(thing)) if isinstance(thing, nn.Module) else tensors_in(thing)
+        buffers = (buffer for model in self._context.models() for buffer in nn.Module.buffers(model))
+        ours = {*map(address, buffers), *(address(values) for _, _, values in self._trained_state())} - {0}
+        return not ours.isdisjoint(map(address, saved))
+
     def is_spoiled(self) -> bool:
         return any(True for _ in self._offenders(self._trained_state(), None))
 
@@ -217,11 +225,16 @@ class StateChecks:
         for harm, values in self._offenders(buffers, context.step.backward_site):
             found = context.traced(harm, values)
             origin = found and found.origin
-            if harm.census.is_mask or (origin and origin.birth in ("constant", "unwritten") and not origin.in_batch):
+            meant = origin and origin.birth in ("constant", "unwritten") and not origin.in_batch
+            if (harm.census.is_mask or meant) and not context.inventory.is_statistic(values):
                 with aside():
                     context.inventory.tolerate(values)
             elif found is not None or context.inventory.was_finite(values):
                 return BadBuffer(harm, found, not context.inventory.was_finite(values))
+            elif context.inventory.is_statistic(values):
+                context.named(harm)
+                poisoned = symptoms.poisoned(harm, context.journal.ledger.attempted, "was changed outside the model")
+                return BadBuffer(harm, Diagnosis(poisoned), True)
             else:
                 self.accept_buffer(harm)
         return None

@@ -59,6 +59,10 @@ class Stepping:
         if update.scaling is not UNSCALED:
             context.step.scaling = update.scaling
         self._decision = decision = self._checkup.before(update)
+        if context.ranks.out_of_step:  # only this rank's exit frees the others
+            context.journal.missed("a replay on all ranks raised on this one alone, so the run cannot go on")
+            self.abort()
+            context.halt()
         if decision.finding is not None and context.options.on_failure != "continue":
             decision.outcome.applied, self._dropping = False, True
             with aside():

@@ -207,6 +207,15 @@ class Supervisor:
         """Whether the state is clean. If not, it raises, unless the policy is `continue`. It needs no other rank."""
         return self._settling.before_save()
 
+    def before_saving(self, thing: Any) -> None:
+        """`before_save` for something that may have nothing to do with the run.
+
+        Between steps it may hold copies of the state, so it is checked whatever it is.
+        """
+        context = self.context
+        if (context.stopped is None and not context.step.begun) or self._state.is_in(thing):
+            self.before_save()
+
     def check_together(self, model: nn.Module, *, loaded: bool = False) -> bool:
         """`before_save` for a save, or a finished load, that every rank takes part in. All get the same answer."""
         self.passes.meet(model)

@@ -255,12 +255,10 @@ class Playback:
     def _fresh(self, held: Held) -> Tensor:
         tensor = held.tensor
         dtype = precision_of(tensor, self.change.precision)
-        if held.requires_grad and tensor.requires_grad and not self.sandbox.sharded:
+        if held.requires_grad and tensor.requires_grad and self.sandbox.runs_backward:
             return self.sandbox.parameter(tensor, dtype)
         if id(tensor) in self.sandbox.stand_ins:
             return self.sandbox.stand_ins[id(tensor)]
-        if held.requires_grad and self.sandbox.sharded and isinstance(tensor, nn.Parameter):
-            return tensor
         if held.requires_grad and not self.sandbox.sharded and _has_nan(tensor):
             raise CannotRun("NaN comes from a part of the graph that was computed outside the step's model calls")
         if internals.version(tensor) != held.version:

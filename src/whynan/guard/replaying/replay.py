@@ -53,7 +53,7 @@ class Replay:
     def fails(self, change: Change) -> bool:
         return self.failure(change) is not None
 
-    def failure(self, change: Change, *, step: int | None = None, together: bool = False) -> Failure | None:
+    def failure(self, change: Change, step: int | None = None, together: bool = False) -> Failure | None:
         """The first harm in the step, or None. With `step` it is traced. With `together`, all ranks are doing this."""
         with self.running(together) as sandbox, ExitStack() as stack:
             run = Playback(self, sandbox, change)

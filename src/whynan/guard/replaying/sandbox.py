@@ -37,11 +37,13 @@ def is_sharded(models: Sequence[nn.Module]) -> bool:
 
 def can_run_backward(models: Sequence[nn.Module]) -> bool:
     """A DTensor's gradient goes to its `grad`, which can be put back. ZeRO 3's and FSDP1's go to their own buffers."""
-    return not is_sharded(models) or not any(
-        hasattr(parameter, "ds_id") or hasattr(parameter, "_is_flat_param") or internals.has_step_hook(parameter)
-        for model in models
-        for parameter in model.parameters()
-    )
+    if not is_sharded(models):
+        return True
+    parameters = (parameter for model in models for parameter in model.parameters())
+    if any(hasattr(p, "ds_id") or hasattr(p, "_is_flat_param") or internals.has_step_hook(p) for p in parameters):
+        return False
+    modules = (module for model in models for module in model.modules())
+    return all(map(internals.fsdp2_can_repeat_backward, filter(internals.is_fsdp2, modules)))
 
 
 def own_part(parameter: Tensor) -> Tensor:
@@ -74,6 +76,9 @@ class Sandbox(internals.Observer):
         self._modules = list({id(module): module for model in models for module in model.modules()}.values())
         self._buffers = buffers
         self._fresh: set[int] = set()
+        # Of what a sharded model writes, only these are its own: the rest is the framework's gathering and reducing.
+        values = (value for module in self._modules for name, value in vars(module).items() if name[:1] != "_")
+        self._attributes = set(map(address, tensors_in([v for v in values if isinstance(v, (Tensor, list, tuple))])))
         self._undo: list[Callable[[], object]] = []
         self._originals = [
             (m, dict(internals.own_parameters(m)), dict(internals.own_buffers(m))) for m in self._modules
@@ -96,8 +101,13 @@ class Sandbox(internals.Observer):
                 stack.callback(_restore_gradients, [(real, real.grad) for real in self._real_parameters()])
             stack.callback(self._restore_attributes, [(module, _attributes(module)) for module in self._modules])
             stack.callback(self.rewind)
-            stack.enter_context(self.inserted())
-            yield
+            try:
+                with self.inserted():
+                    yield
+            except Exception:
+                for module in filter(internals.is_fsdp2, self._modules if self.runs_backward else ()):
+                    internals.reset_fsdp2(module)
+                raise
 
     def rewind(self) -> None:
         """Undo every write to memory that existed before."""
@@ -111,6 +121,7 @@ class Sandbox(internals.Observer):
         self.stand_ins, self.parameters = {}, []
         if self.sharded and self.runs_backward:
             self.parameters = [(real, real) for real in self._real_parameters()]
+            self.stand_ins = {id(real): real for real in self._real_parameters()}
             _restore_gradients([(real, None) for real in self._real_parameters()])
         with torch.no_grad():
             for module, parameters, buffers in self._originals:
@@ -152,9 +163,9 @@ class Sandbox(internals.Observer):
         if generator is not None:
             self._undo.append(functools.partial(generator.set_state, generator.get_state()))
             self.hidden_state.add("a torch.Generator of the model's own")
-        if op.writes and op.role not in (Role.INERT, Role.IMPORT) and not self.sharded:
+        if op.writes and op.role not in (Role.INERT, Role.IMPORT):
             for tensor in Invocation.of(op, args, kwargs).written():
-                if address(tensor) not in self._fresh:
+                if address(tensor) not in self._fresh and (not self.sharded or address(tensor) in self._attributes):
                     self._undo.append(functools.partial(_write_back, tensor, tensor.clone()))
                     self.hidden_state.add("a tensor that the step changes in place")
         result = func(*args, **kwargs)
@@ -180,9 +191,8 @@ class Sandbox(internals.Observer):
 
     def _reshard(self) -> None:
         """FSDP2 keeps its root gathered after a forward; it would then miss the next update."""
-        for module in self._modules:
-            if any(base.__name__ == "FSDPModule" for base in type(module).__mro__):
-                module.reshard()  # type: ignore[operator]
+        for module in filter(internals.is_fsdp2, self._modules):
+            module.reshard()  # type: ignore[operator]
 
 
 def precision_of(tensor: Tensor, precision: torch.dtype | None) -> torch.dtype:

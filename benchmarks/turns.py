@@ -18,6 +18,8 @@ import whynan
 from whynan.guard.supervisor import Supervisor
 from whynan.patching import patched
 
+_WARM_UP = 4  # steps, until the heap has stopped growing
+
 
 @dataclass
 class Cost:
@@ -71,7 +73,7 @@ def _serve(orders, build, rank, ranks, store):
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), GLOO_SOCKET_IFNAME="lo")
         torch.distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
     (step, watched), clock = build(), _Clock()
-    orders.send(clock.time(step))
+    orders.send([clock.time(step) for _ in range(_WARM_UP)])
     for tool in iter(orders.recv, None):
         with patched(Supervisor, "harmless", clock.around), tool(watched):
             orders.send(None)
@@ -113,6 +115,8 @@ class Team:
 
 @contextlib.contextmanager
 def two_teams(build, ranks=1):
+    # glibc otherwise gives freed tensors back to the kernel, and the page faults vary a step's time by a third.
+    os.environ.update(MALLOC_TRIM_THRESHOLD_=str(1 << 32), MALLOC_MMAP_MAX_="0")
     with tempfile.TemporaryDirectory() as folder:
         teams = [Team(build, ranks, os.path.join(folder, name)) for name in "ab"]
         yield teams
